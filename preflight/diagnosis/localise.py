@@ -203,7 +203,8 @@ class Localiser:
         under_suspicion = {host for pair in view.slow for host in pair if host in view.slow_of_host}
         choice = view.good or [pair for pair in view.once_good if view.isolated.keys().isdisjoint(pair)]
         ranked = sorted(
-            (pair for pair in choice or view.once_good if self._allowed(view.rail, pair)),
+            choice or view.once_good,
             key=lambda pair: (not under_suspicion.isdisjoint(pair), self._times_used[view.rail, pair], pair),
         )
-        return next(iter(pack(ranked[: 4 * wanted], most_rounds=1, most_at_once=wanted)), [])
+        usable = islice((pair for pair in ranked if self._allowed(view.rail, pair)), 4 * wanted)
+        return next(iter(pack(usable, most_rounds=1, most_at_once=wanted)), [])

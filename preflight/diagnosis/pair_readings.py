@@ -44,10 +44,12 @@ class PairReadings:
         self.controls_of_turn: dict[int, list[PairReading]] = defaultdict(list)
         self._kinds = kinds
         self._best: dict[int, dict[tuple[Pair, int], float]] = defaultdict(dict)
+        self._top_rates: dict[int, float] = {}
         self._turn = 0
         self.add(readings)
 
     def add(self, readings: Iterable[PairReading]) -> None:
+        self._top_rates.clear()
         for reading in readings:
             if self.taken and self.taken[-1].role != reading.role != "control":
                 self._turn += 1
@@ -67,7 +69,9 @@ class PairReadings:
         return {pair for (pair, _), rate in last.items() if not rate}
 
     def top_rate(self, rail: int) -> float:
-        return top_rate(self._best[self.kind_of(rail)].values())
+        if (kind := self.kind_of(rail)) not in self._top_rates:
+            self._top_rates[kind] = top_rate(self._best[kind].values())
+        return self._top_rates[kind]
 
     def control_rates(self, rail: int) -> list[float]:
         """Returns the best control of each turn, on rails like this one."""

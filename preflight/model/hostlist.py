@@ -4,6 +4,7 @@ import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import groupby, product
 
 # Slurm 22 refuses a list with anything after the brackets, so only a trailing number is folded.
@@ -12,9 +13,11 @@ _ITEM = re.compile(r"(?:[^,\s\[\]]|\[[^\[\]]*\])+")
 _MAX_HOSTS = 1_000_000
 
 
-def natural_order(name: str) -> list[tuple[int, str]]:
+@lru_cache(maxsize=2**15)
+def natural_order(name: str) -> tuple[tuple[int, str], ...]:
     """Returns a sort key that puts node2 before node10."""
-    return [(int(digits or -1), digits or text) for digits, text in re.findall(r"([0-9]+)|([^0-9]+)", name)]
+    parts = re.findall(r"([0-9]+)|([^0-9]+)", name)
+    return tuple((int(digits or -1), digits or text) for digits, text in parts)
 
 
 def _runs(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:

@@ -2,30 +2,57 @@
 
 import json
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic_core import PydanticSerializationError, to_json
 
+from preflight.model.encoded import Encoded
+from preflight.model.finding import Measurement
 from preflight.model.report import Report
 
 _ONE_PER_LINE = ("findings", "measurements", "jobs", "estimates")
-# At thousands of ranks these come to tens of megabytes.
-_LARGE = ("measurements", "evidence")
+_NEXT_LINE = ",\n    "
 # These steer the policy, and mean nothing once it has run.
 _UNSAVED = ("by_user_level", "symptom_of")
 
 
 def render(report: Report) -> str:
-    members = []
+    # Joined only once, since at thousands of ranks each copy is tens of megabytes.
+    parts: list[str] = []
     for key, value in _members(report).items():
-        encode = _encode_quickly if key in _LARGE else _encode
-        if key in _ONE_PER_LINE and value:
-            members.append(f'  "{key}": [\n    ' + ",\n    ".join(map(encode, value)) + "\n  ]")
-        else:
-            members.append(f'  "{key}": {encode(value)}')
-    return "{\n" + ",\n".join(members) + "\n}\n"
+        parts.append(f'{"," if parts else "{"}\n  "{key}": ')
+        parts += _pieces(key, value)
+    return "".join([*parts, "\n}\n"])
+
+
+def _pieces(key: str, value: Any) -> list[str]:
+    if key == "evidence":
+        return _evidence(value, by_member=True)
+    if key not in _ONE_PER_LINE or not value:
+        return [_encode(value)]
+    lines = _quickly(lambda: _measurement_lines(value)) if key == "measurements" else None
+    return ["[\n    ", lines or _NEXT_LINE.join(map(_encode, value)), "\n  ]"]
+
+
+def _evidence(value: Any, *, by_member: bool) -> list[str]:
+    """Passes the surveys' results on as they were encoded."""
+    if isinstance(value, Encoded):
+        return [_quickly(lambda: value.data) or _encode(value.plain())]
+    if not (by_member and value and isinstance(value, dict)):
+        return [_quickly(lambda: to_json(value)) or _encode(value)]
+    pieces: list[str] = []
+    for key, member in value.items():
+        pieces += ["," if pieces else "{", f"{_encode(key)}:", *_evidence(member, by_member=key == "results")]
+    return [*pieces, "}"]
+
+
+def _measurement_lines(measurements: Sequence[Measurement]) -> bytes:
+    encode = TypeAdapter(Measurement).serializer.to_json
+    return _NEXT_LINE.encode().join([encode(measurement, warnings=False) for measurement in measurements])
 
 
 @cache
@@ -50,14 +77,14 @@ def _encode(value: object) -> str:
         return _STRICT.encode(_finite(value))
 
 
-def _encode_quickly(value: object) -> str:
-    """Encodes several times as fast as `json`, and leaves to it whatever needs escaping or replacing."""
+def _quickly(encode: Callable[[], bytes]) -> str | None:
+    """Returns pydantic's JSON, which is made several times as fast, unless it needs escaping or replacing."""
     try:
-        data = to_json(value)
+        data = encode()
     except PydanticSerializationError:
-        return _encode(value)
+        return None
     plain = data.isascii() and b"\x7f" not in data and b"NaN" not in data and b"Infinity" not in data
-    return data.decode() if plain else _encode(value)
+    return data.decode() if plain else None
 
 
 def _finite(value: object) -> object:

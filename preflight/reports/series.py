@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from statistics import median
 
 from preflight.model.finding import Measurement
@@ -88,7 +89,7 @@ class Series:
 
     @cached_property
     def _several_per_host(self) -> bool:
-        return len({(member.hosts, member.subject) for member in self.members}) < len(self.members)
+        return len(set(map(attrgetter("hosts", "subject"), self.members))) < len(self.members)
 
     def outliers(self, blamed: Callable[[Measurement], bool]) -> list[Measurement]:
         """Returns the outliers, furthest first.
@@ -132,7 +133,7 @@ def series_of(measurements: Iterable[Measurement]) -> list[Series]:
             alike[m.id, m.name, m.unit, m.group, m.collective].append(m)
     by_id: defaultdict[str, defaultdict[str, list[Series]]] = defaultdict(lambda: defaultdict(list))
     for members in alike.values():
-        for series in _by_subject(sorted(members, key=lambda member: member.value)):
+        for series in _by_subject(sorted(members, key=attrgetter("value"))):
             by_id[series.id][series.subject or ""].append(series)
     return [
         series

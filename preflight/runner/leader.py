@@ -5,6 +5,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 from uuid import uuid4
 
 from preflight.checks.core import Cluster
@@ -60,6 +61,7 @@ class Leader:
         self._tracker: JoinTracker | None = None
         self._channel: Channel | None = None
         self._dispatcher: Dispatcher | None = None
+        self._memo: dict[object, Any] | None = None
         # A verdict that needs no report: bad usage, or a no-go from before a restart.
         self._early_outcome: Outcome | None = None
         self._finished = threading.Event()
@@ -95,6 +97,7 @@ class Leader:
                 cluster = Cluster(self._evidence, self._plan.config, self._dispatcher)
                 run_stages(cluster, gate_checks(self._plan.config), self._progress.starting)
                 if self._evidence.interruption is None:
+                    self._memo = cluster.memo
                     self._dispatcher.roll_call(self._plan.config.general.deadline)
         except StoreError as error:
             lost = _store_lost(f"The store failed: {error}")
@@ -292,7 +295,7 @@ class Leader:
                     evidence.gaps.setdefault(
                         survey.name, Gap("unmeasured", _not_measured(evidence.interruption))
                     )
-        return with_times(assess(evidence, config, checks, self._plan.baseline), self._plan)
+        return with_times(assess(evidence, config, checks, self._plan.baseline, memo=self._memo), self._plan)
 
     def _outcome_of(self, report: Report) -> Outcome:
         evidence = self._evidence

@@ -32,8 +32,10 @@ def assess(
     checks: Sequence[type[Check]],
     baseline: Sequence[Measurement] | None = None,
     carried_over: Sequence[Finding] = (),
+    memo: dict[object, Any] | None = None,
 ) -> Report:
-    run = Run(evidence, config)
+    """`memo` is that of the `Cluster` which gathered this evidence, and saves deriving it all again."""
+    run = Run(evidence, config, memo)
     found, measurements = judge_all(checks, run)
     found = blame_lone_hosts(found, measurements, len(run.hosts))
     found += carried_over
@@ -88,7 +90,7 @@ def _is_incomplete(evidence: Evidence, chosen: Sequence[str]) -> bool:
 def _saved(evidence: Evidence) -> dict[str, Any]:
     job = evidence.request.job
     request = replace(evidence.request, job=replace(job, settings=job.settings.for_report()))
-    # The results are ready for JSON already, and are most of its size.
+    # The results are encoded already, and are most of its size.
     rest = replace(evidence, request=request, results={})
     saved: dict[str, Any] = evidence_adapter().dump_python(rest, mode="json")
     return saved | {"results": evidence.results}

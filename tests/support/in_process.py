@@ -1,20 +1,26 @@
 """Runs real surveys and probes in the test's own process, with a folder and variables for each host."""
 
-import json
 import os
 import shutil
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from unittest import mock
 
-from preflight.checks.core import Cluster, Here
+from preflight.checks.core import Cluster, Here, ProbeError
 from preflight.checks.core.evidence import Evidence
 from preflight.checks.core.judging import judge_all
 from preflight.checks.core.probe import PROBES
 from preflight.model.config import Config, General
 from preflight.model.policy import apply_policy
 from preflight.model.request import Request
+from preflight.runner.control.messages import Reply, encode, read_reply
 from tests.support.judging import members
+
+
+def as_sent(answer):
+    """An answer or an error, as it reaches rank 0."""
+    reply = Reply(error=answer) if isinstance(answer, ProbeError) else Reply(answer=answer)
+    return read_reply(encode(reply).encode())
 
 
 @dataclass
@@ -31,7 +37,7 @@ class InProcess:
 
     def exchange(self, step, requests):
         self.sent.append({self.ranks[rank].host: request for rank, request in requests.items()})
-        return {rank: self.answer(self.ranks[rank], request) for rank, request in requests.items()}
+        return {rank: as_sent(self.answer(self.ranks[rank], request)) for rank, request in requests.items()}
 
     def answer(self, member, request):
         here = Here(
@@ -50,7 +56,7 @@ class InProcess:
             if member.host in self.cwd:
                 stack.callback(os.chdir, os.getcwd())  # noqa: PTH109
                 os.chdir(self.cwd[member.host])
-            return json.loads(json.dumps(PROBES[request.probe].answer(here, request.arguments)))
+            return PROBES[request.probe].answer(here, request.arguments)
 
     def is_alive(self, rank):
         return True

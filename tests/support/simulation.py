@@ -23,7 +23,7 @@ from preflight.checks.registry import CHECKS
 from preflight.config.loader import load_config
 from preflight.model.job import Job, Parallelism, Stated
 from preflight.model.request import Member, Request
-from preflight.runner.control.messages import Reply, decode, encode
+from preflight.runner.control.messages import Reply, encode, read_reply
 from preflight.runner.stages import run_stages
 from preflight.system.interfaces import Interface
 from preflight.verdict.assess import assess
@@ -108,8 +108,9 @@ class Simulation:
         request = Request(job=job, train_nodes=train_nodes)
         evidence = Evidence(request=request, world_size=self.ranks, members=members)
         config = load_config(assignments=assignments, options={"only": only, "skip": skip})
-        run_stages(Cluster(evidence, config, self), CHECKS, lambda _: None)
-        return assess(evidence, config, CHECKS)
+        cluster = Cluster(evidence, config, self)
+        run_stages(cluster, CHECKS, lambda _: None)
+        return assess(evidence, config, CHECKS, memo=cluster.memo)
 
     def is_alive(self, rank):
         return True
@@ -122,11 +123,12 @@ class Simulation:
         if self.seconds_hung > self.deadline:
             raise OutOfTime("Not measured: the deadline came first")
         began = time.thread_time()
-        replies = self.replies(requests)
+        replies = {rank: reply.encode() for rank, reply in self.replies(requests).items()}
         self.seconds_as_ranks += time.thread_time() - began
-        decoded = {rank: decode(Reply, reply) for rank, reply in replies.items()}
-        self.seconds_hung += max((requests[r].timeout for r, one in decoded.items() if one.error), default=0)
-        return {rank: reply.error or reply.answer for rank, reply in decoded.items()}
+        answers = {rank: read_reply(reply) for rank, reply in replies.items()}
+        failed = (rank for rank, answer in answers.items() if isinstance(answer, ProbeError))
+        self.seconds_hung += max((requests[rank].timeout for rank in failed), default=0)
+        return answers
 
     def replies(self, requests):
         """What each rank would put in the store."""

@@ -14,6 +14,7 @@ from preflight.checks.registry import CHECKS
 from preflight.model.config import Config, General
 from preflight.model.policy import apply_policy
 from preflight.model.request import Request
+from tests.support.in_process import as_sent
 from tests.support.judging import members
 from tests.support.nvml import GIB, HEALTHY_H100, StandInNvml, gpu_address
 from tests.support.sysfs import Sysfs
@@ -146,8 +147,8 @@ class Site:
         )
         if replacement := self.answers.get(request.probe.rpartition(".")[2]):
             answer = replacement(here, **request.arguments)
-            return answer if isinstance(answer, ProbeError) else probe.encode(answer)
-        return probe.answer(here, request.arguments)
+            return as_sent(answer if isinstance(answer, ProbeError) else probe.encode(answer))
+        return as_sent(probe.answer(here, request.arguments))
 
     def is_alive(self, rank):
         return True

@@ -124,4 +124,5 @@ def working_ranks(cluster: Cluster) -> list[int]:
     found = cluster[devices]
     if not cluster.on_gpu and why_gpus_are_expected(cluster):
         raise Unmeasured("Not measured on the CPU, since the job expects GPUs")
-    return [rank for rank in cluster.live_ranks if rank in found and (found[rank].gpu or not cluster.on_gpu)]
+    able = rank_gpus(cluster) if cluster.on_gpu else found
+    return [rank for rank in cluster.live_ranks if rank in able]

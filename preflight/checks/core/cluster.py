@@ -48,8 +48,8 @@ class ProbeRequest:
 class Transport(Protocol):
     """Carries probe requests to ranks. It may be called from several threads."""
 
-    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> Mapping[int, Any | ProbeError]:
-        """Returns every rank's answer. When a probe fails on one rank, the rest of its group is cancelled."""
+    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> Mapping[int, bytes | ProbeError]:
+        """Returns every rank's answer as JSON. A probe that fails on one rank is cancelled in its group."""
 
     def is_alive(self, rank: int) -> bool: ...
 
@@ -72,12 +72,12 @@ class Cluster(Run):
 
     @property
     def live_ranks(self) -> list[int]:
-        return [rank for rank in sorted(self.members) if self.is_alive(rank)]
+        return list(filter(self._transport.is_alive, sorted(self.members)))
 
     @property
     def live_hosts(self) -> dict[str, list[int]]:
         """The ranks that still answer, on each host that has any."""
-        alive = self.is_alive
+        alive = self._transport.is_alive
         return {host: live for host, ranks in self.hosts.items() if (live := [r for r in ranks if alive(r)])}
 
     @property
@@ -92,7 +92,7 @@ class Cluster(Run):
 
     def each_host(self, calls: Mapping[str, Call[T]]) -> dict[str, T]:
         """Runs the calls as `each` does, on the first live rank of each host."""
-        alive = self.is_alive
+        alive = self._transport.is_alive
         first = {host: next(filter(alive, self.hosts[host]), self.hosts[host][0]) for host in calls}
         results = self.each({first[host]: call for host, call in calls.items()})
         return {host: results[rank] for host, rank in first.items() if rank in results}
@@ -100,9 +100,9 @@ class Cluster(Run):
     def each(self, calls: Mapping[int, Call[T]]) -> dict[int, T]:
         """Runs the calls at once. Ranks that give no result are left out, and their errors are reported."""
         outcomes = self.attempt(calls)
-        errors = [outcome for outcome in outcomes.values() if isinstance(outcome, ProbeError)]
         results = {rank: outcome for rank, outcome in outcomes.items() if not isinstance(outcome, ProbeError)}
-        if errors:
+        if len(results) < len(outcomes):
+            errors = [outcome for outcome in outcomes.values() if isinstance(outcome, ProbeError)]
             faulty = set(self.hosts_of(error.rank for error in errors if error.kind != "lost"))
             few = stands_out(len(faulty), among=len(faulty.union(self.hosts_of(results))))
             self.report(replace(error, stands_out=few) for error in errors)
@@ -110,15 +110,23 @@ class Cluster(Run):
 
     def attempt(self, calls: Mapping[int, Call[T]]) -> dict[int, T | ProbeError]:
         """Runs the calls at once, and returns their errors among the results instead of reporting them."""
-        return self._send(calls, {})
+        requests, previous, request = {}, None, None
+        for rank, call in calls.items():
+            # Ranks that run the same call share one request, which is then encoded only once.
+            if request is None or call is not previous:
+                request, previous = self._request(call), call
+            requests[rank] = request
+        return self._send(calls, requests)
 
     def in_groups(self, call: Call[T], groups: Sequence[Sequence[int]]) -> list[list[T] | ProbeError]:
         """Runs the call on disjoint groups at once. Returns each group's results, or why it failed."""
-        group_ranks = {}
+        setup_timeouts = {size: self._setup_timeout(call, size) for size in set(map(len, groups))}
+        requests = {}
         for group in groups:
-            name = f"group/{next(self._group_numbers)}"
-            group_ranks.update({rank: GroupRank(name, index, len(group)) for index, rank in enumerate(group)})
-        outcomes = self._send(dict.fromkeys(group_ranks, call), group_ranks)
+            name, size = f"group/{next(self._group_numbers)}", len(group)
+            for index, rank in enumerate(group):
+                requests[rank] = self._request(call, GroupRank(name, index, size), setup_timeouts[size])
+        outcomes = self._send(dict.fromkeys(requests, call), requests)
         return [_group_outcome([outcomes[rank] for rank in group]) for group in groups]
 
     def report(self, errors: Iterable[ProbeError]) -> None:
@@ -131,16 +139,10 @@ class Cluster(Run):
         return getattr(self._thread, "step", "")
 
     def _send(
-        self, calls: Mapping[int, Call[T]], group_ranks: Mapping[int, GroupRank]
+        self, calls: Mapping[int, Call[T]], requests: Mapping[int, ProbeRequest]
     ) -> dict[int, T | ProbeError]:
         if not calls:
             return {}
-        requests, previous, request = {}, None, None
-        for rank, call in calls.items():
-            # Ranks that run the same call share one request, which is then encoded only once.
-            if request is None or call is not previous or group_ranks:
-                request, previous = self._request(call, group_ranks.get(rank)), call
-            requests[rank] = request
         began = time.monotonic()
         answers = self._transport.exchange(self._step, requests)
         name = next(iter(calls.values())).probe.function.__name__
@@ -150,20 +152,23 @@ class Cluster(Run):
             for rank, call in calls.items()
         }
 
-    def _request(self, call: Call[Any], group_rank: GroupRank | None) -> ProbeRequest:
-        on_gpu = self.evidence.on_gpu
+    def _request(
+        self, call: Call[Any], group_rank: GroupRank | None = None, setup_timeout: float | None = None
+    ) -> ProbeRequest:
         return ProbeRequest(
             probe=call.probe.name,
             arguments=call.arguments,
             timeout=call.timeout,
-            on_gpu=on_gpu,
+            on_gpu=self.evidence.on_gpu,
             isolated=call.probe.isolated,
             group_rank=group_rank,
-            setup_timeout=self._setup_timeout(call, group_rank.size) if group_rank and on_gpu else None,
+            setup_timeout=setup_timeout,
         )
 
-    def _setup_timeout(self, call: Call[Any], ranks: int) -> float:
+    def _setup_timeout(self, call: Call[Any], ranks: int) -> float | None:
         """Returns more time for a larger group, and more again when the user has raised the deadline."""
+        if not self.evidence.on_gpu:
+            return None
         raised_by = max(1, self.config.general.deadline / _DEFAULT_DEADLINE)
         return (call.timeout + ranks * _SETUP_SECONDS_PER_RANK) * raised_by
 
@@ -194,8 +199,10 @@ class Cluster(Run):
 
 
 def _group_outcome(outcomes: list[T | ProbeError]) -> list[T] | ProbeError:
+    results = [outcome for outcome in outcomes if not isinstance(outcome, ProbeError)]
+    if len(results) == len(outcomes):
+        return results
     # A lost or crashed rank makes its peers fail, and any error gets them cancelled.
     causes_first = ("lost", "crashed", "raised", "failed", "hung", "cancelled")
-    if errors := [outcome for outcome in outcomes if isinstance(outcome, ProbeError)]:
-        return min(errors, key=lambda error: causes_first.index(error.kind))
-    return [outcome for outcome in outcomes if not isinstance(outcome, ProbeError)]
+    errors = (outcome for outcome in outcomes if isinstance(outcome, ProbeError))
+    return min(errors, key=lambda error: causes_first.index(error.kind))

@@ -78,7 +78,7 @@ class Evidence:
     interruption: Interruption | None = None
     # The seconds that each stage took, in the order in which they ran.
     durations: dict[str, float] = field(default_factory=dict)
-    # All by survey name. Results are held as they are saved: ready for JSON.
+    # All by survey name. A result is `Encoded`, or plain data if it comes from a saved report.
     results: dict[str, Any] = field(default_factory=dict)
     gaps: dict[str, Gap] = field(default_factory=dict)
     # The probes that gave no result. Saved reports have this key, so it keeps its name.

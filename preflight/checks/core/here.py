@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch._C._distributed_c10d import Store
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class GroupRank:
     """A rank's place in a group that exists for one probe."""
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, get_type_hints
 
@@ -26,7 +26,7 @@ class Call(Generic[T]):
     timeout: float
 
     def within(self, seconds: float) -> "Call[T]":
-        return replace(self, timeout=seconds)
+        return Call(self.probe, self.arguments, seconds)
 
 
 class Probe(Generic[P, T]):
@@ -58,7 +58,10 @@ class Probe(Generic[P, T]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         given = dict(zip(self._parameters[: len(args)], args, strict=True), **kwargs)
-        arguments = {name: self._adapters[name].dump_python(one, mode="json") for name, one in given.items()}
+        adapters = self._adapters
+        arguments = {
+            name: adapters[name].serializer.to_python(one, mode="json") for name, one in given.items()
+        }
         return Call(self, arguments, self.timeout)
 
     def answer(self, here: Here, arguments: dict[str, Any]) -> Any:
@@ -70,8 +73,8 @@ class Probe(Generic[P, T]):
     def encode(self, result: T) -> Any:
         return self._adapters["return"].dump_python(result, mode="json")
 
-    def decode(self, answer: Any) -> T:
-        result: T = self._adapters["return"].validator.validate_python(answer)
+    def decode(self, answer: bytes) -> T:
+        result: T = self._adapters["return"].validator.validate_json(answer)
         return result
 
 

@@ -19,9 +19,11 @@ TopicT = TypeVar("TopicT", bound=Topic)
 class Run:
     """Gives checks the evidence: `run[survey]` is that survey's result."""
 
-    def __init__(self, evidence: Evidence, config: Config) -> None:
+    def __init__(self, evidence: Evidence, config: Config, memo: dict[object, Any] | None = None) -> None:
         self.evidence = evidence
         self.config = config
+        # What `memoize_per_run` has derived from this evidence.
+        self.memo = memo or {}
         self._decoded: dict[str, Any] = {}
         # The surveys that were asked for, but that nothing had run.
         self.never_taken: list[Survey[Any]] = []

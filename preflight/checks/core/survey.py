@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
+from preflight.model.encoded import Encoded
+
 T = TypeVar("T")
 
 
@@ -32,18 +34,15 @@ class Survey(Generic[T]):
         self.stage = stage
         self.gather = gather
         self._result_type = result_type
-        self._last: tuple[Any, T] | None = None
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
         return TypeAdapter(self._result_type())
 
-    def encode(self, result: T) -> Any:
-        """Returns the result ready for JSON."""
-        self._last = self.adapter.dump_python(result, mode="json"), result
-        return self._last[0]
+    def encode(self, result: T) -> Encoded[T]:
+        return Encoded(result, self.adapter.dump_json(result))
 
-    def decode(self, saved: Any) -> T:
-        """Reverses `encode`. What was just encoded is not validated, which in a large run takes seconds."""
-        last = self._last
-        return last[1] if last and last[0] is saved else self.adapter.validate_python(saved)
+    def decode(self, stored: Any) -> T:
+        """Returns the result from what `encode` gave, or from a saved report's plain data."""
+        result: T = stored.value if isinstance(stored, Encoded) else self.adapter.validate_python(stored)
+        return result

@@ -38,7 +38,7 @@ class HostCores:
     @cached_property
     def pools(self) -> list[Pool]:
         """Returns one pool for all ranks, then one per distinct affinity, then one per limiting quota."""
-        affinities = {rank: frozenset(member.cores) for rank, member in self.members.items()}
+        affinities = {rank: _as_set(member.cores) for rank, member in self.members.items()}
         pools = [
             Pool(tuple(rank for rank, own in affinities.items() if own <= cores), cores)
             for cores in dict.fromkeys([frozenset().union(*affinities.values()), *affinities.values()])
@@ -69,6 +69,12 @@ class HostCores:
     def narrowed_by_import(self, pool: Pool) -> bool:
         member = self.members[pool.ranks[0]]
         return len(member.cores) < len(member.cores_at_start)
+
+
+# Hosts are pinned alike, and a set is slow to build and to hash.
+@cache
+def _as_set(cores: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(cores)
 
 
 @cache

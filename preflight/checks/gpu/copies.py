@@ -10,6 +10,7 @@ from preflight.checks.common.batches import without_contention
 from preflight.checks.common.device_context import CUDA_START_TIMEOUT, device_context
 from preflight.checks.common.devices import rank_gpus, working_ranks
 from preflight.checks.common.faults import Fault, merge
+from preflight.checks.common.memoize import memoize_per_run
 from preflight.checks.common.second_look import unresolved_finding
 from preflight.checks.core import Call, Check, Cluster, Here, NotApplicable, Run, Stage, Survey, probe, survey
 from preflight.checks.gpu import workloads
@@ -58,18 +59,19 @@ def _measure(cluster: Cluster, check: "CopyCheck", call_at: Callable[[str | None
     gpus, best = rank_gpus(cluster), dict[int, float]()
     calls = {address: call_at(address) for address in {gpu.pci_address for gpu in gpus.values()}}
 
-    def in_batches(resources: Iterable[tuple[int, list[Hashable]]]) -> dict[int, float]:
+    def in_batches(ranks: Sequence[int], resources: Iterable[tuple[int, list[Hashable]]]) -> dict[int, float]:
         rates: dict[int, float] = {}
-        for batch in without_contention((r, used if check.crosses_pcie else []) for r, used in resources):
+        for batch in without_contention(resources) if check.crosses_pcie else [list(ranks)]:
             rates |= cluster.each({rank: calls[gpus[rank].pci_address] for rank in batch})
         best.update({rank: max(rate, best.get(rank, 0)) for rank, rate in rates.items()})
         return rates
 
     def measure(ranks: Sequence[int]) -> dict[int, float]:
         """Lets a host's GPUs take turns, so that no verdict rests on a guess about what they share."""
-        return in_batches((rank, [cluster.members[rank].host]) for rank in ranks)
+        return in_batches(ranks, ((rank, [cluster.members[rank].host]) for rank in ranks))
 
-    in_batches(_links_of(cluster, working_ranks(cluster)))
+    working = working_ranks(cluster)
+    in_batches(working, _links_of(cluster, working))
     measure(list(check.shortfalls(cluster, best)))
     screened, tolerance = dict(best), check.settings.tolerance
     trials = [
@@ -84,7 +86,8 @@ def _links_of(run: Run, ranks: Sequence[int]) -> Iterator[tuple[int, list[Hashab
     """Yields what each rank's copy occupies: a PCIe root port, and a share of a NUMA node's memory."""
     gpus = job_gpus_by_rank(run)
     # A virtual machine shows a made-up topology.
-    known = {r for r, gpu in gpus.items() if gpu.health.root_port and not run[inventory][gpu.host].virtual}
+    virtual = {name for name, host in (run.get(inventory) or {}).items() if host.virtual}
+    known = {rank for rank, gpu in gpus.items() if gpu.health.root_port and gpu.host not in virtual}
     unknown_hosts = set(run.hosts_of(set(ranks) - known))
     on_node: Counter[tuple[str, int | None]] = Counter()
     for rank in ranks:
@@ -94,6 +97,17 @@ def _links_of(run: Run, ranks: Sequence[int]) -> Iterator[tuple[int, list[Hashab
             node = host, gpus[rank].health.numa_node
             on_node[node] += 1
             yield rank, [(host, gpus[rank].health.root_port), (node, on_node[node] % _COPIES_PER_NUMA_NODE)]
+
+
+@memoize_per_run
+def _models(run: Run) -> dict[int, Hashable]:
+    return {rank: (gpu.name, gpu.memory) for rank, gpu in rank_gpus(run).items()}
+
+
+@memoize_per_run
+def _models_and_slots(run: Run) -> dict[int, Hashable]:
+    slots = {rank: str(gpu.health.attainable_link) for rank, gpu in job_gpus_by_rank(run).items()}
+    return {rank: (model, slots.get(rank, str(None))) for rank, model in _models(run).items()}
 
 
 @survey("gpu.memory_copies", Stage.BENCHMARK)
@@ -129,11 +143,10 @@ class CopyCheck(Check):
 
     def peer_groups(self, run: Run, rates: Mapping[int, float]) -> list[dict[int, float]]:
         """Groups the rates of GPUs that should be equal. A host's PCIe slots may differ by design."""
-        gpus, listed = rank_gpus(run), job_gpus_by_rank(run) if self.crosses_pcie else {}
+        kinds = _models_and_slots(run) if self.crosses_pcie else _models(run)
         groups: dict[object, dict[int, float]] = defaultdict(dict)
         for rank, rate in rates.items():
-            slot = listed[rank].health.attainable_link if rank in listed else None
-            groups[gpus[rank].name, gpus[rank].memory, slot][rank] = rate
+            groups[kinds[rank]][rank] = rate
         return list(groups.values())
 
     def shortfalls(self, run: Run, rates: Mapping[int, float]) -> dict[int, tuple[Status, str]]:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 from preflight.checks.common.faults import Fault, merge
@@ -29,7 +30,9 @@ class HealthCheck(Check):
 
     def judge(self, run: Run) -> Iterator[Finding]:
         read = self.readable(run)
-        refused = {gpu.host: why for gpu in job_gpus(run) if (why := self._refusal(gpu))}
+        refused = {
+            gpu.host: why for gpu in job_gpus(run) if gpu.health.refused and (why := self._refusal(gpu))
+        }
         if refused:
             why = next(iter(refused.values()))
             message = f"On {name_hosts(refused)}, the driver does not report {self.subject}: {why}"
@@ -42,8 +45,8 @@ class HealthCheck(Check):
         yield self.passed(f"{self.pass_message} on {count(len(read), 'GPU')}")
 
     def readable(self, run: Run) -> list[JobGpu]:
-        working = (gpu for gpu in job_gpus(run) if not gpu.health.trouble)
-        return [gpu for gpu in working if getattr(gpu.health, self.health_field) is not None]
+        value_in = attrgetter(self.health_field)
+        return [gpu for gpu in job_gpus(run) if not gpu.health.trouble and value_in(gpu.health) is not None]
 
     def _refusal(self, gpu: JobGpu) -> str | None:
         # With MIG on, the driver refuses many queries about the whole GPU, which is normal.

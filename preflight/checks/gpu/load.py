@@ -9,11 +9,12 @@ from pydantic import Field
 from preflight.checks.common.device_context import CUDA_START_TIMEOUT, device_context
 from preflight.checks.common.devices import TorchGpu, rank_gpus, working_ranks
 from preflight.checks.common.faults import Fault
+from preflight.checks.common.memoize import memoize_per_run
 from preflight.checks.common.peer_stats import usual
 from preflight.checks.core import Cluster, Here, NotApplicable, Run, Stage, probe, survey
 from preflight.checks.gpu import workloads
 from preflight.checks.gpu.health import HealthCheck
-from preflight.checks.gpu.in_use import JobGpu
+from preflight.checks.gpu.in_use import JobGpu, job_gpus
 from preflight.checks.gpu.inventory import inventory, match
 from preflight.model.finding import Finding, Status
 from preflight.model.hostlist import name_hosts
@@ -72,9 +73,11 @@ def under_load(cluster: Cluster) -> dict[int, LoadReading]:
     return {rank: loaded for rank, loaded in cluster.each(calls).items() if loaded}
 
 
-def _loaded(gpu: JobGpu, run: Run) -> LoadReading | None:
+@memoize_per_run
+def _loaded(run: Run) -> dict[tuple[int, ...], LoadReading]:
+    """Returns each GPU's reading under load, by the ranks that use it."""
     observed = run.get(under_load) or {}
-    return next((observed[rank] for rank in gpu.ranks if rank in observed), None)
+    return {gpu.ranks: observed[r] for gpu in job_gpus(run) for r in reversed(gpu.ranks) if r in observed}
 
 
 class LoadCheck(HealthCheck):
@@ -82,7 +85,8 @@ class LoadCheck(HealthCheck):
 
     def judge(self, run: Run) -> Iterator[Finding]:
         findings = list(super().judge(run))
-        idle = {gpu.host for gpu in self.readable(run) if not _loaded(gpu, run)}
+        loaded = _loaded(run)
+        idle = {gpu.host for gpu in self.readable(run) if gpu.ranks not in loaded}
         yield from (finding for finding in findings if not (idle and finding.status is Status.PASS))
         if idle:
             message = (
@@ -114,7 +118,7 @@ class Throttling(LoadCheck):
     def faults(self, gpus: Sequence[JobGpu], run: Run) -> Iterator[Fault]:
         fix = "Run without this host, and have its cooling and power supplies looked at"
         for gpu in gpus:
-            loaded = _loaded(gpu, run)
+            loaded = _loaded(run).get(gpu.ranks)
             reasons = [
                 r for r in (loaded.throttles if loaded else gpu.health.throttles or ()) if r != "power cap"
             ]
@@ -149,7 +153,8 @@ class Pcie(LoadCheck):
         return gpus
 
     def faults(self, gpus: Sequence[JobGpu], run: Run) -> Iterator[Fault]:
-        links = [(gpu, loaded.link) for gpu in gpus if (loaded := _loaded(gpu, run)) and loaded.link]
+        readings = _loaded(run)
+        links = [(gpu, loaded.link) for gpu in gpus if (loaded := readings.get(gpu.ranks)) and loaded.link]
         # A host's slots may differ by design, so a GPU is compared with the same slot of other hosts.
         normal = usual(((gpu.health.name, gpu.health.index), link.rate) for gpu, link in links)
         reseat = "Run without this host, and have the GPU or its riser reseated"

@@ -1,6 +1,7 @@
 """Works out on which ranks a collective can be tried."""
 
 from preflight.checks.common.devices import working_ranks
+from preflight.checks.common.memoize import memoize_per_run
 from preflight.checks.core import Cluster, Run, Unmeasured
 from preflight.checks.gpu.in_use import job_gpus_if_any
 from preflight.checks.gpu.inventory import inventory
@@ -9,16 +10,14 @@ from preflight.checks.gpu.shared import shared_gpus
 
 def ready_ranks(cluster: Cluster) -> dict[str, list[int]]:
     """Returns the working ranks by host. It leaves out hosts on which NCCL could not start."""
-    working, blocked = working_ranks(cluster), blocked_hosts(cluster)
+    working, blocked = set(working_ranks(cluster)), blocked_hosts(cluster)
     if blocked and blocked.keys() >= cluster.hosts.keys():
         raise Unmeasured(next(iter(blocked.values())))
-    by_host: dict[str, list[int]] = {}
-    for rank in working:
-        if (host := cluster.members[rank].host) not in blocked:
-            by_host.setdefault(host, []).append(rank)
-    return by_host
+    ready = ((host, ranks) for host, ranks in cluster.hosts.items() if host not in blocked)
+    return {host: own for host, ranks in ready if (own := list(filter(working.__contains__, ranks)))}
 
 
+@memoize_per_run
 def blocked_hosts(run: Run) -> dict[str, str]:
     """Returns why NCCL could not start on each such host. `gpu.lost` and `gpu.shared` give the fix."""
     if not run.on_gpu:

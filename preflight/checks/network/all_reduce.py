@@ -1,6 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 from preflight.checks.common.second_look import unresolved_finding
@@ -147,25 +148,21 @@ class AllReduce(Check):
             yield self.unverified(f"{said}, but {why}", again)
 
     def _measurements(self, reading: GroupReading, run: Run) -> Iterator[Measurement]:
-        bandwidth = Measurement(
-            id=self.id,
+        of_group = partial(Measurement, id=self.id, group=reading.kind, collective=reading.collective)
+        hosts, ranks, largest = tuple(run.hosts_of(reading.ranks)), tuple(reading.ranks), reading.sizes[-1][0]
+        yield of_group(
             name="bus_bandwidth",
             value=reading.rate,
             unit="B/s",
-            hosts=tuple(run.hosts_of(reading.ranks)),
-            ranks=tuple(reading.ranks),
-            group=reading.kind,
-            collective=reading.collective,
-            message_bytes=reading.sizes[-1][0],
+            hosts=hosts,
+            ranks=ranks,
+            message_bytes=largest,
         )
-        yield bandwidth
         if reading.latency is not None:
-            yield replace(bandwidth, name="latency", value=reading.latency, unit="s", message_bytes=None)
+            yield of_group(name="latency", value=reading.latency, unit="s", hosts=hosts, ranks=ranks)
         for size, seconds in reading.sizes if reading.kind == "world" else ():
-            rate = bus_bandwidth(reading.collective, len(reading.ranks), size, seconds)
-            yield replace(
-                bandwidth, name="bus_bandwidth_by_size", value=rate, message_bytes=size, hosts=(), ranks=()
-            )
+            rate = bus_bandwidth(reading.collective, len(ranks), size, seconds)
+            yield of_group(name="bus_bandwidth_by_size", value=rate, unit="B/s", message_bytes=size)
 
     def _broken(self, readings: Sequence[GroupReading], run: Run) -> Iterator[Finding]:
         what = _name(readings[0])

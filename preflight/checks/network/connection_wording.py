@@ -25,7 +25,7 @@ def connection_findings(check: Check, run: Run, found: PairSurvey) -> Iterator[F
         failures[host][direction] = failed
     faults = (_fault(run, found, host, by_direction) for host, by_direction in failures.items())
     yield from merge(check, faults, len(run.hosts))
-    if (said := unexplained_failures(found)) and not any(f.indexed().dead_pairs() for f in found.fabrics):
+    if (said := unexplained_failures(found)) and not any(f.indexed.dead_pairs() for f in found.fabrics):
         yield check.warn(f"{said}. The pairs work even so", _OPEN_THE_PORTS, symptom_of=_CAUSES)
 
 

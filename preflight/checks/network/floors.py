@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from preflight.checks.common.devices import devices
+from preflight.checks.common.devices import TorchGpu, rank_gpus
 from preflight.checks.core import Run
 from preflight.checks.gpu.in_use import nvlink_domains
 from preflight.checks.gpu.profile import profile_of
@@ -34,7 +34,8 @@ class Floors:
             (levels.warn_below, levels.fail_below) != (None, None)
             for levels in (settings, settings.intra_node, settings.inter_node)
         )
-        self._devices = run.get(devices) or {}
+        self._gpus = rank_gpus(run)
+        self._within_nodes: dict[object, expected.Expected | None] = {}
         self._nic_rates, self._racks = (rdma_rates(run), nvlink_domains(run)) if run.on_gpu else ({}, {})
 
     def configured(self, reading: GroupReading) -> tuple[float | None, float | None]:
@@ -49,15 +50,24 @@ class Floors:
         return warn and warn * share, fail and fail * share
 
     def normal(self, reading: GroupReading) -> expected.Expected | None:
-        device = self._devices.get(reading.ranks[0])
-        if reading.collective != "all_reduce" or not reading.sizes or not device or not device.gpu:
+        gpu = self._gpus.get(reading.ranks[0])
+        if reading.collective != "all_reduce" or not reading.sizes or not gpu:
             return None
+        if not is_within_node(self._run, reading):
+            return self._of_hardware(reading, gpu)
+        # A large job has thousands of groups within nodes, and they are alike.
+        kind = gpu.name, gpu.memory, len(reading.ranks), reading.sizes[-1][0], reading.ranks[0] in self._racks
+        if kind not in self._within_nodes:
+            self._within_nodes[kind] = self._of_hardware(reading, gpu)
+        return self._within_nodes[kind]
+
+    def _of_hardware(self, reading: GroupReading, gpu: TorchGpu) -> expected.Expected | None:
         # NCCL does not use NVLink between two pods of one node, so they count as two nodes.
         per_node = Counter(map(self._run.nccl_host, reading.ranks))
         hosts = self._run.hosts_of(reading.ranks)
         racks = {self._racks.get(rank) for rank in reading.ranks}
         return expected.all_reduce(
-            profile_of(self._run, device.gpu),
+            profile_of(self._run, gpu),
             gpus_per_node=min(per_node.values()),
             nodes=len(per_node),
             message_bytes=reading.sizes[-1][0],

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from preflight.checks.common.devices import devices
 from preflight.checks.core import Cluster, NotApplicable, ProbeError, Run, Stage, Unmeasured, survey
@@ -82,7 +83,11 @@ class _GroupSurveyor:
         self._found = GroupSurvey([], [])
         # Only if the pairs have been measured: asking the cluster for them would measure them.
         self._pairs = Run(cluster.evidence, cluster.config).get(pair_survey)
-        self._first_floor = PairFloor(cluster, self._pairs, None, ()) if self._pairs else None
+
+    @cached_property
+    def _first_floor(self) -> PairFloor | None:
+        """What the pairs allow, before any collective has been measured."""
+        return PairFloor(self._cluster, self._pairs, None, ()) if self._pairs else None
 
     def run(self) -> GroupSurvey:
         cluster, settings = self._cluster, self._settings
@@ -139,8 +144,9 @@ class _GroupSurveyor:
 
     def _with_retry(self, kind: str, collective: Collective, groups: list[list[int]]) -> list[GroupReading]:
         readings = self._measure(kind, collective, groups)
+        doubtful = list(range(len(readings)))
         for looks in range(1, _LOOKS):
-            doubtful = [index for index, reading in enumerate(readings) if self._in_doubt(reading, looks)]
+            doubtful = [index for index in doubtful if self._in_doubt(readings[index], looks)]
             try:
                 again = self._measure(kind, collective, [groups[index] for index in doubtful])
             except OutOfTime:
@@ -253,9 +259,10 @@ def _reading(
 ) -> GroupReading:
     if isinstance(outcome, ProbeError):
         return GroupReading(kind, collective, ranks, mishap=outcome)
-    by_rank = dict(zip(ranks, outcome, strict=True))
-    wrong = [rank for rank in ranks if by_rank[rank].wrong]
-    wrong = wrong or [rank for rank in ranks if by_rank[rank].wrong_when_timed]
+    spoilt = [
+        (rank, one) for rank, one in zip(ranks, outcome, strict=True) if one.wrong or one.wrong_when_timed
+    ]
+    wrong = [rank for rank, one in spoilt if one.wrong] or [rank for rank, _ in spoilt]
     first = outcome[0]
     final = min(first.windows[-2:], default=None)
     return GroupReading(kind, collective, ranks, first.sizes, first.latency, wrong, final_seconds=final)

@@ -52,10 +52,12 @@ class PairFloor:
     def expected(self, reading: GroupReading) -> float | None:
         """Returns the bus bandwidth that the group's pairs allow, or None for a group within one host."""
         run = self._run
+        if len(run.hosts_of(reading.ranks)) < 2:
+            return None
         per_host = Counter(run.members[rank].host for rank in reading.ranks)
         racks = {self._racks.get(rank) for rank in reading.ranks}
         over_nvlink = len(racks) == 1 and None not in racks
-        if len(per_host) < 2 or not reading.sizes or over_nvlink not in self._pair_rates:
+        if not reading.sizes or over_nvlink not in self._pair_rates:
             return None
         is_ring = reading.collective in ("all_reduce", "all_gather")
         # All groups of a kind run at once, so each rank has its share of its host's adapters.

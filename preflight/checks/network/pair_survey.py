@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 from pydantic import Field
@@ -63,11 +63,13 @@ class FabricReadings:
     # The significance at which the run stopped measuring a suspect.
     significance: float = _TWO_TURNS
 
+    @cached_property
     def indexed(self) -> PairReadings:
+        """Ask for it only once all the readings have been taken."""
         return PairReadings(self.readings, self.rail_kinds)
 
     def suspects(self, tolerance: float) -> list[Suspect]:
-        return find_suspects(rail_views(self.indexed(), tolerance), self.significance)
+        return find_suspects(rail_views(self.indexed, tolerance), self.significance)
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class PairSurvey:
     scattered: bool = False
 
     def dead_pairs(self) -> list[tuple[str, str]]:
-        pairs = {pair for fabric in self.fabrics for pair in fabric.indexed().dead_pairs()}
+        pairs = {pair for fabric in self.fabrics for pair in fabric.indexed.dead_pairs()}
         blocked = (one for _, _, failed in blocked_hosts(self.connections) for one in failed)
         pairs.update((min(one.source, one.target), max(one.source, one.target)) for one in blocked)
         return [(self.hosts[a], self.hosts[b]) for a, b in sorted(pairs)]
@@ -218,8 +220,8 @@ class _PairSurveyor:
     def _ends(self, rail: int, pair: Pair) -> list[int] | None:
         """Returns the two ranks that measure a pair on a rail, or None if one is missing or lost."""
         local = rail if self._cluster.on_gpu else 0
-        ranks = [rank for host in pair for rank in self._ranks[host][local : local + 1]]
-        return ranks if sum(map(self._cluster.is_alive, ranks)) == 2 else None
+        ranks = self._ranks[pair[0]][local : local + 1] + self._ranks[pair[1]][local : local + 1]
+        return ranks if len(ranks) == 2 and all(map(self._cluster.is_alive, ranks)) else None
 
     def _measure(self, step: Step) -> list[PairReading]:
         return [r for part in side_by_side(step.items(), self._slots) for r in self._measure_at_once(part)]

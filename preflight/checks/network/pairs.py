@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import comb
 
 from preflight.checks.core import Check, Run, Unmeasured
@@ -14,7 +14,7 @@ from preflight.checks.network.pair_survey import (
     pair_survey,
 )
 from preflight.checks.network.pair_wording import TWO_HOSTS, FaultWording
-from preflight.diagnosis.blame import Suspect, rail_views
+from preflight.diagnosis.blame import RailView, Suspect, find_suspects, rail_views
 from preflight.diagnosis.pair_readings import MIN_CONTROLS, PairReading, PairReadings
 from preflight.model.finding import Finding, Measurement, Status
 from preflight.model.hostlist import name_hosts
@@ -56,9 +56,11 @@ class Pairs(Check):
             else []
         )
         for fabric in found.fabrics:
-            readings, suspects = fabric.indexed(), fabric.suspects(self.settings.tolerance)
+            readings = fabric.indexed
+            views = rail_views(readings, self.settings.tolerance)
+            suspects = find_suspects(views, fabric.significance)
             faults = [suspect for suspect in suspects if suspect.confirmed]
-            current = self._current_readings(readings)
+            current = _current_readings(readings, views)
             yield from (self._measurement(found, fabric, reading) for reading in current)
             yield from FaultWording(self, self.settings, run, found, fabric).findings(faults)
             explained = _Explained(faults, found, run)
@@ -71,7 +73,7 @@ class Pairs(Check):
         possible = comb(len(found.hosts), 2)
         yield Measurement(id=self.id, name="pairs_covered", value=len(covered) / possible, unit="share")
         first = found.fabrics[0]
-        rate = BANDWIDTH.show(first.indexed().healthy_rate(first.readings[0].rail))
+        rate = BANDWIDTH.show(first.indexed.healthy_rate(first.readings[0].rail))
         if doubts:
             yield from doubts
         elif possible == 1:
@@ -79,15 +81,6 @@ class Pairs(Check):
         else:
             share = f"{len(covered):,} of {possible:,} pairs of hosts ({len(covered) / possible:.1%})"
             yield self.passed(f"{share.replace('.0%', '%')} keep up with each other, at about {rate}")
-
-    def _current_readings(self, readings: PairReadings) -> list[PairReading]:
-        """Returns each pair's best reading on each rail. For one that is slow now, the best since it fell."""
-        current: list[PairReading] = []
-        for rail, view in rail_views(readings, self.settings.tolerance).items():
-            taken = [reading for _, reading in readings.by_rail[rail] if reading.pair not in view.slow]
-            taken += [reading for slow in view.slow.values() for _, reading in slow]
-            current += {r.pair: r for r in sorted(taken, key=lambda reading: reading.rate)}.values()
-        return sorted(current, key=lambda reading: (reading.pair, reading.rail))
 
     def _measurement(self, found: PairSurvey, fabric: FabricReadings, reading: PairReading) -> Measurement:
         return Measurement(
@@ -183,6 +176,16 @@ class Pairs(Check):
             hosts=ends if len(found.hosts) == 2 else (),
             by_user_level=True,
         )
+
+
+def _current_readings(readings: PairReadings, views: Mapping[int, RailView]) -> list[PairReading]:
+    """Returns each pair's best reading on each rail. For one that is slow now, the best since it fell."""
+    current: list[PairReading] = []
+    for rail, view in views.items():
+        taken = [reading for _, reading in readings.by_rail[rail] if reading.pair not in view.slow]
+        taken += [reading for slow in view.slow.values() for _, reading in slow]
+        current += {r.pair: r for r in sorted(taken, key=lambda reading: reading.rate)}.values()
+    return sorted(current, key=lambda reading: (reading.pair, reading.rail))
 
 
 class _Explained:

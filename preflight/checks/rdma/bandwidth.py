@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from statistics import median
 
 from pydantic import Field
@@ -67,7 +68,7 @@ class Bandwidth(Check):
 
     settings: Settings
 
-    @property
+    @cached_property
     def _has_floor(self) -> bool:
         return self.settings.warn_below is not None or self.settings.fail_below is not None
 
@@ -89,8 +90,9 @@ class Bandwidth(Check):
             yield Measurement(
                 id=self.id, name="bandwidth", value=rate, unit="B/s", hosts=(test.host,), subject=test.port
             )
-        doubtful = [test for test in found.tests if self._needs_second_look(test)]
-        tests = [test for test in found.tests if not self._needs_second_look(test)]
+        doubtful, tests = list[PortTest](), list[PortTest]()
+        for test in found.tests:
+            (doubtful if self._needs_second_look(test) else tests).append(test)
         yield from merge(self, self._faults(tests, run), len(run.hosts))
         if doubtful:
             yield unresolved_finding(self, "A port's bandwidth", (test.host for test in doubtful))

@@ -106,12 +106,13 @@ def rdma_rates(run: Run) -> dict[str, float]:
 
 
 def _combined_rate(host: RdmaHost, ports: list[Port]) -> float:
-    top = max(reachable_rate(host, port) or 0 for port in ports)
+    rates = [reachable_rate(host, port) for port in ports]
+    top = max(rate or 0 for rate in rates)
     # The ports of a card share its slot, and the virtual functions of a port share its cable.
     cards: dict[str, dict[tuple[str, int], Port]] = defaultdict(dict)
-    for port in ports:
+    for port, rate in zip(ports, rates, strict=True):
         # Slower ports beside the fastest serve storage or management.
-        if reachable_rate(host, port) == top:
+        if rate == top:
             function = port.parent_address or port.pci_address or port.device
             cards[function.partition(".")[0]][function, port.number] = port
     total = 0.0

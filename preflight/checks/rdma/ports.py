@@ -150,14 +150,15 @@ class _PortComparison:
         for port in ports:
             if not port.rate:
                 continue
-            runs, peers = f"runs at {gigabits(port.rate)}", self._usual_rates[port.name]
+            peers = self._usual_rates[port.name]
             if port.rate < peers and is_short:
                 halves_a_rail = port.name not in self._storage_ports and 2 * port.rate <= peers
                 status = self._severity if halves_a_rail else Status.WARN
-                text = f"{runs}, but at {gigabits(peers)} on other hosts"
+                text = f"runs at {gigabits(port.rate)}, but at {gigabits(peers)} on other hosts"
                 yield Fault(host, status, text, _SLOW, culprit=status is Status.FAIL, part=port.name)
             elif port.rate < beside[port.board] and self._stands_out(host, port):
-                text = f"{runs} beside ports of its model at {gigabits(beside[port.board])}"
+                own, others = gigabits(port.rate), gigabits(beside[port.board])
+                text = f"runs at {own} beside ports of its model at {others}"
                 yield Fault(host, Status.WARN, text, _SLOW, part=port.name)
 
     def _stands_out(self, host: str, port: Port) -> bool:

@@ -179,7 +179,7 @@ class _RailTest:
                 test.partner, test.paired, test.rated = partner, result, self.rated[receiver]
 
     def is_all_good(self) -> bool:
-        return len(self._good()) == len(self.tests)
+        return all(self.is_good(host, test.final) for host, test in self.tests.items())
 
     def localise(self, without: set[str]) -> None:
         """Tests each port of a slow pair with a good host, or else in loopback."""
@@ -190,7 +190,7 @@ class _RailTest:
             test.screened_only = False
             if test.partner and test.partner[0] in without:
                 test.partner = test.paired = None
-        if len(self._hosts) > 2 and not self._good():
+        if len(self._hosts) > 2 and next(self._good(), None) is None:
             self._seek_good_pair()
         for _ in range(_RETEST_ROUNDS):
             self._against_good_partners(senders)
@@ -199,8 +199,8 @@ class _RailTest:
     def is_good(self, host: str, result: TransferResult | None) -> bool:
         return self._runner.settings.is_good(result, self.tests[host].rated)
 
-    def _good(self) -> list[str]:
-        return [host for host, test in self.tests.items() if self.is_good(host, test.final)]
+    def _good(self) -> Iterator[str]:
+        return (host for host, test in self.tests.items() if self.is_good(host, test.final))
 
     def _suspects(self) -> list[str]:
         """Returns the hosts that were slow or had no partner, and are not yet tested with a good one."""

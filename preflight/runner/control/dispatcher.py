@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
 
 from preflight.checks.core import ProbeError
 from preflight.checks.core.cluster import OutOfTime, ProbeRequest
 from preflight.checks.core.evidence import Absence, Evidence
-from preflight.runner.control.messages import Message, Outcome, Reply, decode, encode
+from preflight.runner.control.messages import Message, Outcome, encode, read_reply
 from preflight.runner.control.protocol import JOIN_STEP, SIGNALLED, Channel
 from preflight.system.store import StoreError
 
@@ -55,7 +54,7 @@ class Dispatcher:
     def oldest_step(self) -> OpenStep | None:
         return min(self._open.copy().values(), key=lambda step: step.began, default=None)
 
-    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> dict[int, Any | ProbeError]:
+    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> dict[int, bytes | ProbeError]:
         self._raise_if_stopped()
         number, state = next(self._numbers), OpenStep(step, set(requests), time.monotonic())
         self._open[number] = state
@@ -68,11 +67,11 @@ class Dispatcher:
 
     def _exchange(
         self, number: int, step: OpenStep, requests: Mapping[int, ProbeRequest]
-    ) -> dict[int, Any | ProbeError]:
+    ) -> dict[int, bytes | ProbeError]:
         distinct = {id(request): request for request in requests.values()}
         messages = {key: Message(step=number, request=request) for key, request in distinct.items()}
         self._send({rank: messages[id(request)] for rank, request in requests.items()})
-        answers: dict[int, Any | ProbeError] = {}
+        answers: dict[int, bytes | ProbeError] = {}
         broken_groups: set[str] = set()
         while True:
             new = self._collect(number, step.awaited)
@@ -94,13 +93,13 @@ class Dispatcher:
             self._raise_if_stopped()
             time.sleep(poll_pause(time.monotonic() - step.began, len(requests)))
 
-    def _collect(self, number: int, awaited: set[int]) -> dict[int, Any | ProbeError]:
-        replies = {rank: decode(Reply, data) for rank, data in self._channel.replies(number, awaited).items()}
+    def _collect(self, number: int, awaited: set[int]) -> dict[int, bytes | ProbeError]:
+        replies = {rank: read_reply(data) for rank, data in self._channel.replies(number, awaited).items()}
         lost = {
             rank: ProbeError(rank=rank, kind="lost", message="the rank was lost")
             for rank in awaited & self._absent
         }
-        return lost | {rank: reply.error or reply.answer for rank, reply in replies.items()}
+        return lost | replies
 
     def _raise_if_stopped(self) -> None:
         if self._stopped:

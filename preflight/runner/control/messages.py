@@ -63,6 +63,18 @@ class Reply:
     error: ProbeError | None = None
 
 
+_BEFORE_ANSWER, _AFTER_ANSWER = b'{"answer":', b',"error":null}'
+
+
+def read_reply(data: bytes) -> bytes | ProbeError:
+    """Returns an encoded reply's error, or its answer, still as JSON: only the probe knows its type."""
+    if data.endswith(_AFTER_ANSWER):
+        return data[len(_BEFORE_ANSWER) : -len(_AFTER_ANSWER)]
+    error = decode(Reply, data).error
+    assert error
+    return error
+
+
 @cache
 def _adapter(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)

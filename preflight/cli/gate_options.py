@@ -6,7 +6,7 @@ from preflight.cli.history_options import add_history_options
 from preflight.cli.main import COMMANDS
 from preflight.cli.options import add_config_options
 from preflight.cli.outputs import add_output_options
-from preflight.cli.parser import Parser
+from preflight.cli.parser import Parser, split_then
 from preflight.reports.formats import formats_of
 from preflight.runner.options import DEGREES, RawOptions
 
@@ -68,14 +68,6 @@ def _add_job_options(job: argparse._ArgumentGroup) -> None:
         nargs=argparse.REMAINDER,
         help="last: SCRIPT ARGS or -m MODULE ARGS. Reads the job from ARGS, and runs it on a go",
     )
-
-
-def split_then(arguments: list[str]) -> tuple[list[str], list[str] | None]:
-    """Splits off what follows `--then`, which argparse would not leave as it is."""
-    for index, word in enumerate(arguments):
-        if word == "--then" or word.startswith("--then="):
-            return arguments[:index], [*word.split("=", 1)[1:], *arguments[index + 1 :]]
-    return arguments, None
 
 
 def read_options(arguments: list[str]) -> RawOptions:

@@ -33,3 +33,11 @@ class Parser(argparse.ArgumentParser):
         if word.endswith(".py") and "--then" in self._option_string_actions:
             return f"to train after the check, write `--then {word}`"
         return f"unexpected argument '{word}'; a value with a space in it needs quotes"
+
+
+def split_then(arguments: list[str]) -> tuple[list[str], list[str] | None]:
+    """Splits off what follows `--then`, which argparse would not leave as it is."""
+    for index, word in enumerate(arguments):
+        if word == "--then" or word.startswith("--then="):
+            return arguments[:index], [*word.split("=", 1)[1:], *arguments[index + 1 :]]
+    return arguments, None

@@ -24,7 +24,7 @@ from preflight.system.limits import limits_note
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_NO_VERDICT = 3
+NO_VERDICT = 3
 _POLL_INTERVAL = 0.1
 # A healthy child is gone well within this, and its memory and ports with it.
 _EXIT_TIMEOUT = 1.0
@@ -150,7 +150,7 @@ def _end_like_child(code: int) -> NoReturn:
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     # A child that reported nothing reached no verdict, even if it exited with 0.
-    raise SystemExit(code or _NO_VERDICT)
+    raise SystemExit(code or NO_VERDICT)
 
 
 def _await_result(child: int, pipe: int) -> int | BaseException | None:

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
+from preflight.checks.common.device_context import device_context
 from preflight.checks.common.timing import timed
 from preflight.checks.core import Here, probe
 from preflight.checks.core.here import GroupRank
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 Collective = Literal["all_reduce", "all_gather", "all_to_all", "send_recv"]
 
 _FLOAT = 4
-_GROWTH = 4
 # Payloads repeat with these periods, which keeps every sum an exact float.
 _PERIOD, _RANK_PERIOD = 16, 7
 _LATENCY_CALLS = 5
@@ -35,6 +35,8 @@ class Sweep:
     # The first message. Unset, it is 1 MiB on GPUs and 64 KiB on CPUs.
     smallest: int | None = None
     largest: int
+    # The most by which one message may be larger than the last. Small steps give a finer curve.
+    growth: int = 4
     window: float
     windows: int
     with_latency: bool = False
@@ -69,15 +71,12 @@ def bus_bandwidth(collective: Collective, ranks: int, message_bytes: int, second
 
 @probe(hardware=True)
 def sweep_collective(here: Here, sweep: Sweep) -> Timings:
-    import torch
-
     began, before = time.monotonic(), tcp_segments()
     interface = {"GLOO_SOCKET_IFNAME": sweep.interface} if sweep.interface else {}
-    with variables(interface), here.process_group() as group_rank:
+    # With one thread: OpenMP's would spin after filling the buffers, on cores that the timed calls need.
+    with variables(interface), device_context(here.device), here.process_group() as group_rank:
         setup_seconds = time.monotonic() - began
         timings = _Bench(sweep, group_rank, here.device).run()
-    if here.on_gpu:
-        torch.cuda.empty_cache()
     sent, retransmitted = (now - then for now, then in zip(tcp_segments(), before, strict=True))
     return replace(
         timings,
@@ -95,11 +94,8 @@ class _Bench:
         self._windows: list[float] = []
 
     def run(self) -> Timings:
-        import torch
-
         sweep, on_gpu = self._sweep, self._device.type == "cuda"
-        fits = torch.cuda.mem_get_info(self._device)[0] // _SHARE_OF_FREE_MEMORY if on_gpu else sweep.largest
-        largest = int(-self._slowest([-min(fits, sweep.largest)])[0])
+        largest = self._largest_that_fits() if on_gpu else sweep.largest
         latency = self._time(self._prepared(0), _LATENCY_CALLS, 2) if sweep.with_latency else None
         size, sizes = min(sweep.smallest or (MIB if on_gpu else 64 * KIB), largest), []
         while True:
@@ -107,7 +103,13 @@ class _Bench:
             sizes.append((message_bytes, seconds))
             if seconds >= sweep.window / 2 or size >= largest:
                 return Timings(sizes, latency, self._wrong, self._wrong_when_timed, windows=self._windows)
-            size = min(size * min(_GROWTH, 2 ** int(math.log2(sweep.window / seconds))), largest)
+            size = min(size * min(sweep.growth, 2 ** int(math.log2(sweep.window / seconds))), largest)
+
+    def _largest_that_fits(self) -> int:
+        import torch
+
+        fits = torch.cuda.mem_get_info(self._device)[0] // _SHARE_OF_FREE_MEMORY
+        return int(-self._slowest([-min(fits, self._sweep.largest)])[0])
 
     def _at_size(self, size: int, last: bool) -> tuple[int, float]:
         sweep, exchange = self._sweep, self._prepared(size)

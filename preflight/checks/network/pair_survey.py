@@ -236,6 +236,7 @@ class _PairSurveyor:
         sweep = Sweep(
             smallest=min(largest, max(largest // _SMALLEST_SHARE, int(slowest * window / 2))),
             largest=largest,
+            growth=_SMALLEST_SHARE,
             window=window,
             windows=3,
             interface=None if cluster.on_gpu else self._rails.names[min(step)] or None,

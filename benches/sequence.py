@@ -16,7 +16,6 @@ from tests.support.full_simulation import FullSimulation, communicator_setups, c
 GPUS = 8
 # A communicator of many thousands of ranks, from NVIDIA/nccl#1156 and arXiv 2510.20171.
 LARGE_SETUPS = ((4096, 150), (96_000, 265))
-NCCL_TESTS = ("release_gpu", "run_nccl_test")
 
 # Guesses, in seconds: importing torch and joining; any exchange with the ranks; and each probe's own work.
 START_UP, EXCHANGE = 5, 0.05
@@ -70,13 +69,24 @@ def work_of(step):
 def modelled_seconds(steps, costs):
     starts = cuda_starts(steps) + sum(step.probe == "run_nccl_test" for step in steps)
     setups = sum(map(costs.setup, communicator_setups(steps)))
-    return START_UP + starts * GPUS * costs.context + setups + sum(EXCHANGE + work_of(step) for step in steps)
+    waited_for, beside = (
+        sum(EXCHANGE + work_of(step) for step in steps if step.in_background == background)
+        for background in (False, True)
+    )
+    # What is sent in the background runs on a host's first rank, while the other GPUs make their contexts.
+    hidden = min(beside, (GPUS - 1) * costs.context)
+    return START_UP + starts * GPUS * costs.context + setups + waited_for + beside - hidden
+
+
+def quiet_run(hosts, **options):
+    # Without noise, which would add second looks.
+    simulation = FullSimulation(hosts, noise=0, spread=0, stalls=0)
+    return simulation, simulation.run(**options)
 
 
 def row(hosts, **degrees):
-    # Without noise, which would add second looks.
-    simulation = FullSimulation(hosts, noise=0, spread=0, stalls=0)
-    report = simulation.run(**degrees)
+    simulation, report = quiet_run(hosts, **degrees)
+    without_nccl_tests, _ = quiet_run(hosts, skip=("network.nccl_tests",), **degrees)
     steps = simulation.steps
     pairs = sum(len(step.ranks) // 2 for step in steps if step.group_size == 2 and "sweep" in step.arguments)
     covered = [f"{one.value:.1%}" for one in report.measurements if one.name == "pairs_covered"]
@@ -88,8 +98,8 @@ def row(hosts, **degrees):
         len(steps),
         pairs,
         *(covered or [""]),
-        *(round(modelled_seconds(steps, costs)) for costs in COSTS.values()),
-        round(modelled_seconds([step for step in steps if step.probe not in NCCL_TESTS], COSTS["middle"])),
+        *(round(modelled_seconds(steps, costs), 1) for costs in COSTS.values()),
+        round(modelled_seconds(without_nccl_tests.steps, COSTS["middle"]), 1),
     ]
 
 

@@ -8,9 +8,12 @@ from functools import partial
 from typing import Any
 
 from preflight.checks.common.devices import devices
+from preflight.checks.compute.corruption import seeded_results
 from preflight.checks.core import Check, Cluster, Run, Stage, Survey
 from preflight.checks.core.judging import judge_all
-from preflight.checks.registry import SURVEYS_FOR_RULES
+from preflight.checks.gpu.inventory import inventory
+from preflight.checks.gpu.xid import kernel_logs
+from preflight.checks.registry import CHECKS, SURVEYS_FOR_RULES
 from preflight.model.config import Config
 from preflight.model.policy import apply_policy
 from preflight.system.timeouts import in_background
@@ -24,8 +27,9 @@ FIRST = (
     *("storage.shared", "compute.corruption", "compute.straggler"),
     *("network.pairs", "network.nccl_log", "network.all_reduce", "network.nccl_log_of_groups"),
 )
-# It only confirms another check, and it ends the workers to have the GPUs to itself.
-LAST = ("network.nccl_tests",)
+# nccl-tests only confirms another check, and ends the workers to have the GPUs to itself. It takes the
+# RDMA transfers along, and the ports' counters are read after those.
+LAST = ("network.nccl_tests", "rdma.transfers", "rdma.counters")
 
 
 def surveys_of(checks: Sequence[type[Check]], config: Config) -> list[Survey[Any]]:
@@ -40,11 +44,8 @@ def run_stages(cluster: Cluster, checks: Sequence[type[Check]], starting: Callab
     starting("inspecting the hosts")
     with _timing(cluster, devices.name):
         cluster.take(devices)
-    # These time nothing, so they overlap. Each rank still runs its probes one after another.
     with _timing(cluster, "inspections"):
-        inspections = [survey for survey in surveys if survey.stage is Stage.INSPECT]
-        for thread in [in_background(partial(cluster.take, survey)) for survey in inspections]:
-            thread.join()
+        _inspect(cluster, surveys)
 
     def take_in_turn(some: list[Survey[Any]]) -> None:
         for survey in some:
@@ -61,8 +62,30 @@ def run_stages(cluster: Cluster, checks: Sequence[type[Check]], starting: Callab
     take_in_turn(rest)
 
 
-def _priority(survey: Survey[Any]) -> tuple[int, bool, Stage]:
-    return FIRST.index(survey.name) if survey.name in FIRST else len(FIRST), survey.name in LAST, survey.stage
+def _inspect(cluster: Cluster, surveys: Sequence[Survey[Any]]) -> None:
+    """Runs the inspections at once, since they time nothing. Each rank still runs one probe at a time.
+
+    A host's GPUs make their CUDA contexts one after another, which takes far longer than the inspections.
+    So the first computation, which is not timed either, starts beside them.
+    """
+    starts_cuda = cluster.on_gpu and seeded_results in surveys
+    # These must find the GPUs unused, and must not wait behind one that hangs.
+    for survey in (inventory, kernel_logs) if starts_cuda else ():
+        if survey in surveys:
+            cluster.take(survey)
+    threads = {s: in_background(partial(cluster.take, s)) for s in surveys if s.stage is Stage.INSPECT}
+    if starts_cuda:
+        # So may a site's own checks.
+        for survey in threads.keys() - surveys_of(CHECKS, cluster.config):
+            threads[survey].join()
+        cluster.take(seeded_results)
+    for thread in threads.values():
+        thread.join()
+
+
+def _priority(survey: Survey[Any]) -> tuple[int, Stage]:
+    order = (*FIRST, None, *LAST)
+    return order.index(survey.name if survey.name in order else None), survey.stage
 
 
 @contextmanager

@@ -1,7 +1,11 @@
 """What the default run does in sequence, and in what order."""
 
+import threading
+import time
+
 import pytest
 
+from preflight import Check, Stage, survey
 from preflight.checks.core.cluster import OutOfTime
 from preflight.checks.registry import CHECKS
 from preflight.runner.stages import FIRST, LAST
@@ -62,3 +66,54 @@ def test_with_spares_every_benchmark_comes_before_the_collectives():
     simulation.run(only=HARDWARE, train_nodes=3)
     order = [step.group_size if step.probe == "sweep_collective" else step.probe for step in simulation.steps]
     assert order.index("run_endpoints") < order.index(24)
+
+
+def test_the_gpus_are_read_before_cuda_starts_beside_the_other_inspections():
+    simulation = quiet(4)
+    exchange, started = simulation.exchange, threading.Event()
+
+    def hold_an_inspection(step, requests):
+        if step == "compute.corruption":
+            started.set()
+        return exchange(step, requests) if step != "rdma.hosts" or started.wait(30) else {}
+
+    simulation.exchange = hold_an_inspection
+    assert simulation.run(only=HARDWARE).problems == ()
+    order = [step.probe for step in simulation.steps]
+    assert max(map(order.index, ("read_gpus", "read_kernel_log"))) < order.index("seeded_computation")
+
+
+def test_a_sites_inspection_finds_the_gpus_unused():
+    simulation, seen = quiet(2), []
+
+    @survey("site.idle", Stage.INSPECT)
+    def idle(cluster) -> bool:
+        time.sleep(0.2)
+        seen.extend(step.probe for step in simulation.steps)
+        return True
+
+    class Idle(Check):
+        id, needs = "site.idle", (idle,)
+
+        def judge(self, run):
+            yield self.passed("Idle")
+
+    simulation.checks = (*CHECKS, Idle)
+    simulation.run()
+    assert "read_gpus" in seen
+    assert "seeded_computation" not in seen
+
+
+def test_ib_write_bw_runs_while_nccl_tests_does_and_on_other_ranks():
+    simulation = quiet(4)
+    exchange, both = simulation.exchange, threading.Barrier(2, timeout=30)
+
+    def meet(step, requests):
+        if next(iter(requests.values())).probe.endswith(("run_endpoints", "run_nccl_test")):
+            both.wait()
+        return exchange(step, requests)
+
+    simulation.exchange = meet
+    assert simulation.run(only=HARDWARE).problems == ()
+    ranks = {step.probe: set(step.ranks) for step in simulation.steps}
+    assert ranks["run_endpoints"].isdisjoint(ranks["run_nccl_test"])

@@ -1,5 +1,6 @@
 """The simulated cluster with every check of the default run: the GPUs under load, RDMA and nccl-tests too."""
 
+import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,8 @@ class Step:
     group_size: int
     uses_cuda: bool
     ends_worker: bool
+    # Rank 0 sent it from a thread, beside other work.
+    in_background: bool
 
 
 @dataclass
@@ -69,14 +72,17 @@ class FullSimulation(Simulation):
         self._receivers = {}
 
     def run(self, *assignments, only=(), **options):
+        self._main_thread = threading.current_thread()
         return super().run(*assignments, only=only, **options)
 
     def replies(self, requests):
         first = next(iter(requests.values()))
         sizes = [request.group_rank.size for request in requests.values() if request.group_rank]
         name, uses_cuda = first.probe.rpartition(".")[2], PROBES[first.probe].hardware
+        beside = threading.current_thread() is not self._main_thread
+        size = max(sizes, default=0)
         self.steps.append(
-            Step(name, first.arguments, list(requests), max(sizes, default=0), uses_cuda, first.isolated)
+            Step(name, first.arguments, list(requests), size, uses_cuda, first.isolated, beside)
         )
         for rank, request in requests.items() if name == "run_endpoints" else ():
             self._receivers |= dict.fromkeys(request.arguments["receives"], rank // self.per_host)

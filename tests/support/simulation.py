@@ -74,6 +74,7 @@ class Simulation:
     # How many hosts the ranks of one node are to NCCL.
     pods: int = 1
     gpu_name: str = "NVIDIA H100 80GB HBM3"
+    checks: tuple = CHECKS
 
     def __post_init__(self):
         self.ranks = self.ranks or self.hosts * self.per_host
@@ -109,8 +110,8 @@ class Simulation:
         evidence = Evidence(request=request, world_size=self.ranks, members=members)
         config = load_config(assignments=assignments, options={"only": only, "skip": skip})
         cluster = Cluster(evidence, config, self)
-        run_stages(cluster, CHECKS, lambda _: None)
-        return assess(evidence, config, CHECKS, memo=cluster.memo)
+        run_stages(cluster, self.checks, lambda _: None)
+        return assess(evidence, config, self.checks, memo=cluster.memo)
 
     def is_alive(self, rank):
         return True

@@ -2,8 +2,8 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -18,9 +18,11 @@ from preflight.checks.gpu.ready import ready_ranks
 from preflight.checks.nccl.comparisons import READINGS, Comparison, Comparisons, too_low
 from preflight.checks.network.collectives import Collective, Sweep, bus_bandwidth, sweep_collective
 from preflight.checks.network.group_survey import ALL_REDUCE, group_survey
+from preflight.checks.rdma.bandwidth import Bandwidth, transfers
 from preflight.model.topic import TopicSettings
 from preflight.model.units import MIB, Bytes, Seconds, Share
 from preflight.system.nccl_tests import NcclTestResult, run_test
+from preflight.system.timeouts import in_background
 
 Test = Literal["all_reduce", "all_gather", "reduce_scatter", "alltoall", "broadcast", "reduce", "sendrecv"]
 
@@ -107,6 +109,17 @@ def _local_groups(cluster: Cluster) -> dict[str, list[int]]:
     }
 
 
+@contextmanager
+def _transfers_meanwhile(cluster: Cluster) -> Iterator[None]:
+    """Tests the RDMA ports while nccl-tests starts. One uses only the network, and the other only NVLink."""
+    wanted = cluster.config.enables(Bandwidth.id)
+    thread = in_background(lambda: cluster.take(transfers) if wanted else None)
+    try:
+        yield
+    finally:
+        thread.join()
+
+
 class _TestRunner:
     def __init__(
         self,
@@ -157,7 +170,14 @@ class _TestRunner:
         cluster, timeout, live = self._cluster, self._settings.timeout, self._cluster.live_hosts
         cluster.on_ranks(release_gpu(), [rank for host in hosts for rank in live.get(host, ())])
         calls = {h: run_nccl_test(self._programs[h], self._gpus[h], self._sizes[h], timeout) for h in hosts}
-        return cluster.each_host({host: call.within(timeout + 10) for host, call in calls.items()})
+        calls = {host: call.within(timeout + 10) for host, call in calls.items()}
+        if not (calls and cluster.on_gpu):
+            return cluster.each_host(calls)
+        # On each host's last rank, since the first runs ib_write_bw.
+        last = {ranks[-1]: host for host, ranks in _local_groups(cluster).items() if host in calls}
+        with _transfers_meanwhile(cluster):
+            results = cluster.each({rank: calls[host] for rank, host in last.items()})
+        return {last[rank]: result for rank, result in results.items()}
 
     def _timed_earlier(self) -> dict[str, tuple[int, float]]:
         """Returns what `network.all_reduce` timed among the same ranks, which saves a communicator."""

@@ -78,7 +78,7 @@ def fault_drill(seed, options):
         for kind in kinds:
             drill.plant(kind)
         if seed % 2:
-            hosts.busy(processes=options.burners)
+            hosts.busy(processes=options.burners, apart=options.apart)
             drill.faults.append("busy")
         result = drill.run(options.only)
     culprits = result.report["culprits"] if result.report else {"hosts": [], "links": []}
@@ -107,7 +107,7 @@ def store_drill(seed, options):
 def healthy_run(seed, options, busy=False):
     with Hosts(3 + seed % (options.max_hosts - 2), options.mbit) as hosts:
         if busy:
-            hosts.busy(processes=options.burners)
+            hosts.busy(processes=options.burners, apart=options.apart)
         result = Drill(hosts, random.Random(seed)).run(options.only)
     problems = result.problems()
     doubts = [finding for finding in result.findings(None, "unverified") if finding["id"].startswith(TIMED)]
@@ -131,6 +131,7 @@ def main():
     parser.add_argument("--mbit", type=int, default=MBIT, help=f"a healthy link's rate (default: {MBIT})")
     parser.add_argument("--max-hosts", type=int, default=8, help="the most hosts in a run (default: 8)")
     parser.add_argument("--burners", type=int, default=40, help="processes in a busy run (default: 40)")
+    parser.add_argument("--apart", action="store_true", help="give each of them as much CPU as a whole host")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="the faults to draw")
     parser.add_argument("--only", help="the gate's --only, for shorter runs")
     options = parser.parse_args()

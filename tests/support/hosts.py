@@ -152,21 +152,27 @@ class Hosts:
         for each in range(self.count):
             self.setenv(each, GLOO_SOCKET_IFNAME="eth0")
 
-    def busy(self, host=1, processes=40):
-        """Once the host has started to send, burns all hosts' cores in bursts."""
-        for _ in range(processes):
-            self._start_later(host, [sys.executable, "-S", "-c", BURNER])
+    def busy(self, host=1, processes=40, apart=False):
+        """Once the host has started to send, burns all hosts' cores in bursts.
 
-    def _start_later(self, host, command):
+        Linux shares the cores among sessions and cgroups first. So the burners together get as much as one
+        host does, unless they are `apart`, each in a session of its own.
+        """
+        for _ in range(processes):
+            self._start_later(host, [sys.executable, "-S", "-c", BURNER], apart)
+
+    def _start_later(self, host, command, own_session=True):
         """Starts a helper that waits for the end of its input, which comes with the first benchmark."""
-        helper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+        helper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=own_session)
         self._helpers.append(helper)
         self._triggers.append((host, 1, helper.stdin.close))
 
     def _stop_helpers(self):
         while self._helpers:
             helper = self._helpers.pop()
-            os.killpg(helper.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(helper.pid, signal.SIGKILL)
+            helper.kill()
             helper.stdin.close()
             helper.wait()
 

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from preflight.invariants.facts import RankStates, RunEnd, Step
+from preflight.invariants.facts import RunEnd, Step
+from preflight.invariants.rank_states import RankStates
 from preflight.model.finding import Finding, Status
 from preflight.model.topic import Topic, TopicSettings
 

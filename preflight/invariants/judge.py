@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from preflight.invariants.facts import RankStates, RunEnd, Step
+from preflight.invariants.facts import RunEnd, Step
 from preflight.invariants.invariant import Invariant, Problem
+from preflight.invariants.rank_states import RankStates
 from preflight.invariants.registry import INVARIANTS
 from preflight.invariants.relations import storing
 from preflight.invariants.relations.checking import Checker

@@ -11,10 +11,11 @@ from torch.distributed import DistError
 
 from preflight.invariants import peers, verdict
 from preflight.invariants.codec import decode, encode
-from preflight.invariants.facts import EndReason, RankState, RankStates, RunEnd, Step
+from preflight.invariants.facts import EndReason, RunEnd, Step
 from preflight.invariants.invariant import Problem
 from preflight.invariants.judge import RankResult
 from preflight.invariants.plan import VerifyPlan, log
+from preflight.invariants.rank_states import RankState, RankStates
 from preflight.invariants.record.recorder import Recorder
 from preflight.invariants.sampling import StepSampler
 from preflight.invariants.trace import TraceWriter

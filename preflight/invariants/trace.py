@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TextIO
 
 from preflight.invariants.codec import decode, encode
-from preflight.invariants.facts import RankStates, RunEnd, Step
+from preflight.invariants.facts import RunEnd, Step
 from preflight.invariants.judge import Judge, RankResult
+from preflight.invariants.rank_states import RankStates
 from preflight.model.errors import InputError
 from preflight.model.stored import require_readable
 from preflight.model.text import user_path

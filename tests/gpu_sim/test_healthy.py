@@ -70,6 +70,14 @@ def test_each_rank_starts_cuda_once_and_on_its_own_gpu(healthy):
     assert list(contexts.values()) == [1] * HOSTS * GPUS
 
 
+def test_the_inspections_make_no_cuda_context():
+    """So the contexts, which start one after another, can be made beside them."""
+    with GpuCluster(1, GPUS) as cluster:
+        result = cluster.gate("--only=gpu.available,gpu.lost,gpu.xid,cpu,drift,toolchain,host")
+        assert result.report["backend"] == "nccl"
+        assert cluster.events("context") == []
+
+
 def test_no_rank_sets_up_more_than_six_communicators(healthy):
     assert max(Counter(event.pid for event in healthy.cluster.events("communicator")).values()) <= 6
 

@@ -5,11 +5,15 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from pydantic_core import to_json
 
+from preflight.model.encoded import Encoded
 from preflight.model.errors import InputError
 from preflight.model.finding import Measurement
+from preflight.model.report import Report
 from preflight.reports.outputs import render
 from preflight.reports.saved import load_report
+from preflight.runner.control.messages import decode, encode
 from tests.support.reports import cluster_report, hostile_report
 
 # The least that format 1 promises. Every later release has to open it.
@@ -68,6 +72,17 @@ def test_what_is_not_a_number_is_null(load):
     data = json.loads(text, parse_constant=pytest.fail)
     assert (data["measurements"][0]["value"], data["evidence"]) == (None, {"a": [None]})
     assert load(text).measurements == ()
+
+
+def test_encoded_results_are_saved_as_plain_data_and_escaped():
+    results = {"plain": {"node0": [1.5]}, "odd": {"n\u0153ud\x7f": "NaN"}}
+    encoded = {name: Encoded(value, to_json(value)) for name, value in results.items()}
+    report = replace(cluster_report(2, slow=()), evidence={"world_size": 2, "results": encoded})
+    text = render(report, "json")
+    assert text.isascii()
+    assert json.loads(text)["evidence"] == {"world_size": 2, "results": results}
+    # As it reaches a script that called the gate.
+    assert decode(Report, encode(report)).evidence["results"] == results
 
 
 @pytest.mark.parametrize(

@@ -127,3 +127,10 @@ def test_a_signal_after_the_verdict_still_keeps_it_from_training(folder):
         assert "PASS" in (folder / "report.md").read_text()
     assert gate.returncode == 3
     assert not (folder / "trained").exists()
+
+
+def test_the_guardian_imports_nothing_heavy():
+    code = (
+        "import sys, preflight.cli.run; print({'torch', 'pydantic', 'preflight.checks'} & set(sys.modules))"
+    )
+    assert run_command([sys.executable, "-c", code]).log.strip() == "set()"

@@ -10,8 +10,9 @@ import pytest
 
 from preflight.cli.main import main
 from preflight.invariants.codec import decode, encode
-from preflight.invariants.facts import Call, RankStates, RunEnd, Step, Update
+from preflight.invariants.facts import Call, RunEnd, Step, Update
 from preflight.invariants.judge import Judge
+from preflight.invariants.rank_states import RankStates
 from preflight.invariants.relations import migration, storing
 from preflight.model.config import Config
 

@@ -76,6 +76,10 @@ class RdmaHost:
 
 @host_survey("rdma.hosts")
 def rdma_hosts(here: Here) -> RdmaHost:
+    return read_host()
+
+
+def read_host() -> RdmaHost:
     if not (ports := rdma.read_ports()):
         return RdmaHost()
     settings = read_settings()

@@ -9,6 +9,7 @@ from preflight.checks.core import Check, NotApplicable, Run
 from preflight.checks.rdma.fabric import RdmaFabric, broken_fabric, fabrics, gigabits
 from preflight.checks.rdma.hosts import rdma_hosts
 from preflight.checks.rdma.nearest import NEAREST_SURVEYS, other_jobs_ports
+from preflight.checks.rdma.pods import later_pods, unread_ports
 from preflight.model.finding import Finding, Status
 from preflight.model.text import count
 from preflight.system.rdma import Port
@@ -32,9 +33,10 @@ class Ports(Check):
 
     id = "rdma.ports"
     needs = (rdma_hosts,)
-    uses = NEAREST_SURVEYS
+    uses = (*NEAREST_SURVEYS, later_pods)
 
     def judge(self, run: Run) -> Iterator[Finding]:
+        yield from unread_ports(self, run)
         found = [_PortComparison(fabric, broken_fabric(run)) for fabric in fabrics(run)]
         faults, ignored = (
             (fault for comparison in found for fault in comparison.faults()),

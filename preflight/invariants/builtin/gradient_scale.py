@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from preflight.invariants.facts import LossTerm, RankStates, Step, gradient_factor
+from preflight.invariants.facts import LossTerm, Step, gradient_factor
 from preflight.invariants.invariant import Invariant, Problem, Streaks
+from preflight.invariants.rank_states import RankStates
 from preflight.model.finding import Status
 from preflight.model.topic import TopicSettings
 

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from preflight.invariants.facts import RankState, RankStates, generalised
+from preflight.invariants.facts import generalised
 from preflight.invariants.invariant import Invariant, Problem, Streaks, listed
+from preflight.invariants.rank_states import RankState, RankStates
 from preflight.model.finding import Status
 from preflight.model.hostlist import name_ranks
 from preflight.model.topic import TopicSettings

@@ -11,7 +11,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from preflight.invariants.facts import Call, RankState, Resume, Step, Update
+from preflight.invariants.facts import Call, Resume, Step, Update
+from preflight.invariants.rank_states import RankState
 from preflight.invariants.record.calls import Calls, CallWatcher
 from preflight.invariants.record.checkpoints import CheckpointWatcher
 from preflight.invariants.record.forwards import ForwardWatcher, Passes

@@ -6,7 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn import Module
 
-from preflight.invariants.facts import RankState, Replica, model_of
+from preflight.invariants.facts import model_of
+from preflight.invariants.rank_states import RankState, Replica
 from preflight.invariants.record.inventory import Entry, is_a
 from preflight.invariants.record.summaries import digest, fingerprints, random_state, sketches
 from preflight.invariants.record.tracker import is_zero

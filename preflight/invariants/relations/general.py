@@ -17,12 +17,12 @@ from preflight.invariants.facts import (
     Labels,
     Layer,
     Parameter,
-    RankStates,
     Step,
     Update,
     generalised,
     gradient_factor,
 )
+from preflight.invariants.rank_states import RankStates
 from preflight.invariants.relations.observation import TRAINING, Condition, Observation, Value, is_routed
 from preflight.model.text import count
 

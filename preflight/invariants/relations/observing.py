@@ -7,13 +7,13 @@ from preflight.invariants.facts import (
     Forward,
     Layer,
     Parameter,
-    RankStates,
     Step,
     Update,
     generalised,
     model_of,
     parent_of,
 )
+from preflight.invariants.rank_states import RankStates
 from preflight.invariants.relations import general, migration
 from preflight.invariants.relations.observation import (
     AFTER_THE_FIRST,

@@ -53,7 +53,7 @@ def test_one_low_reading_is_measured_again_and_not_reported(site):
     rates = iter([100e9] * 2 + [400e9] * 4)
     site.answers["sweep_collective"] = lambda here, sweep: Timings([(SIZE, SIZE / next(rates))], None, 0)
     assert run(site).status("network.nccl_tests") == "pass"
-    assert site.ranks_in_steps("run_nccl_test") == [[0, 2], [2]]
+    assert site.ranks_in_steps("run_nccl_test") == [[1, 3], [3]]
     assert site.ranks_in_steps("sweep_collective") == [[0, 1, 2, 3], [0, 1]]
 
 

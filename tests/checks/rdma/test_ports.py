@@ -1,10 +1,12 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from preflight.checks.rdma.fabric import rdma_rates
 from preflight.system.rdma import has_adapter_on_bus
 from tests.support.site import Site, blame
+from tests.support.sysfs import Sysfs
 
 pytestmark = pytest.mark.needs("cc")
 
@@ -118,6 +120,19 @@ def test_a_pod_is_judged_only_on_the_devices_that_it_was_granted(cabled):
         host.sysfs.write("class/infiniband_verbs", {f"uverbs{n}/ibdev": f"mlx5_{n}" for n in range(8)})
     site[1].sysfs.take_down("mlx5_4")
     assert site.run("rdma.ports").message("rdma.ports") == "2 InfiniBand ports active at 400 Gb/s"
+
+
+@pytest.mark.parametrize(("second", "statuses"), [("mlx5_0", ["pass"]), ("mlx5_4", ["pass", "unverified"])])
+def test_a_second_pods_own_ports_are_not_passed_unread(tmp_path, monkeypatch, second, statuses):
+    site = Site(tmp_path, monkeypatch, hosts=1, gpus=2, cuda=True)
+    site.members = [replace(member, nccl_host=f"pod{member.rank}") for member in site.members]
+    site[0].sysfs.rdma("mlx5_0")
+    other = Sysfs(tmp_path / "second-pod")
+    other.rdma(second)
+    site.rank_env[1] = other.env
+    findings = list(site.run("rdma.ports"))
+    assert sorted(finding.status.value for finding in findings) == statuses
+    assert any("the pod of rank 1 has mlx5_4" in one.message for one in findings) == (second == "mlx5_4")
 
 
 def test_a_fabric_without_its_subnet_manager(cabled):

@@ -59,6 +59,8 @@ def with_bad_hosts(ranks):
 
 def alarms_when_healthy(ranks, seed):
     """Returns the ids that warn or fail. The families left out would only judge this machine."""
+    gc.collect()
+    gc.disable()
     with tempfile.TemporaryDirectory() as folder, h100_host(folder):
         report = FullSimulation(ranks // 8, seed=seed).run(only=("compute", "gpu", "network", "rdma"), tp=8)
     return [finding.id for finding in report.problems]

@@ -6,6 +6,7 @@ import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import psutil
 
@@ -40,6 +41,7 @@ def _parse(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
+@lru_cache(maxsize=2**15)
 def is_loopback(address: str) -> bool:
     return _parse(address).is_loopback
 

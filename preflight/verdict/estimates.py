@@ -7,9 +7,9 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from preflight.checks.common.devices import rank_gpus
+from preflight.checks.common.devices import TorchGpu, rank_gpus
 from preflight.checks.core import Run
-from preflight.checks.gpu.inventory import inventory, match
+from preflight.checks.gpu.inventory import HostGpus, inventory, match
 from preflight.diagnosis.pair_readings import top_rate
 from preflight.model.estimate import Estimate
 from preflight.model.finding import Finding, Measurement, Status
@@ -20,6 +20,7 @@ from preflight.rules.layout.estimates import estimator_if_any
 from preflight.sizing.hardware import Hardware
 from preflight.sizing.price import lost_share
 from preflight.sizing.timing import no_basis
+from preflight.system.gpu_state import GpuProcess
 
 # The rate of `Hardware` that each check's slow finding is about.
 _RATES = {
@@ -40,16 +41,19 @@ def with_free_memory(job: Job, run: Run) -> Job:
     hosts, gpus, free = run.get(inventory) or {}, rank_gpus(run), []
     for rank in gpus.keys() & set(run.training_ranks):
         host = hosts.get(run.members[rank].host)
-        health = match(gpus[rank], host.gpus) if host else None
-        # Under the hook, and beside MIG devices, what is in use may not be in the job's way.
-        counts = host and health and not host.hooked and health.partitions is None
-        others = (
-            [p for p in health.processes if p.pid not in host.own_pids] if host and health and counts else []
-        )
+        others = _other_processes(gpus[rank], host) if host else []
         free.append(gpus[rank].memory - sum(process.memory or 0 for process in others))
     if not free:
         return job
     return replace(job, allocation=replace(job.allocation, gpu_memory_bytes=Stated(max(1, min(free)))))
+
+
+def _other_processes(gpu: TorchGpu, host: HostGpus) -> list[GpuProcess]:
+    health = match(gpu, host.gpus) if any(one.processes for one in host.gpus) else None
+    # Under the hook, and beside MIG devices, what is in use may not be in the job's way.
+    if not health or host.hooked or health.partitions is not None:
+        return []
+    return [process for process in health.processes if process.pid not in host.own_pids]
 
 
 def _core_share(run: Run) -> float:

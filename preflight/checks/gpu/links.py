@@ -31,9 +31,10 @@ class NvLink(HealthCheck):
         on_host = Counter(gpu.host for gpu in gpus)
         # MIG turns NVLink off, and so does a VM that has a single GPU.
         linked = [gpu for gpu in gpus if gpu.health.partitions is None and on_host[gpu.host] > 1]
-        normal = usual((_kind(gpu, run), gpu.health.links_up) for gpu in linked)
-        for gpu in linked:
-            up, peers = gpu.health.links_up or 0, normal[_kind(gpu, run)]
+        kinds = [_kind(gpu, run) for gpu in linked]
+        normal = usual(zip(kinds, (gpu.health.links_up for gpu in linked), strict=True))
+        for gpu, kind in zip(linked, kinds, strict=True):
+            up, peers = gpu.health.links_up or 0, normal[kind]
             profile = profile_of(run, gpu.health)
             has = f"has {up} {'xGMI links' if gpu.health.vendor == 'amd' else 'NVLinks'} up"
             if up < peers and (up or profile):

@@ -26,6 +26,13 @@ def test_nothing_is_read_while_a_cuda_graph_is_captured(monkeypatch):
     assert "A CUDA graph was captured" in finding(report, "coverage").message
 
 
+def test_a_torch_that_hides_the_loss_is_not_passed_in_silence(monkeypatch):
+    monkeypatch.delattr(torch._C._autograd.SavedTensor, "unpack_hook")
+    coverage = finding(observed(updating.float16_with_a_huge_scale, steps=3), "coverage")
+    assert coverage.status == "unverified"
+    assert "too old to show a loss's terms" in coverage.message
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_steps_that_a_fused_optimizer_skips_do_not_use_up_the_warm_up():
     report = observed(updating.float16_with_a_huge_scale, steps=3)

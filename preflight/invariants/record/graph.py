@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 # Enough to get from a scaled loss down to the model's output.
@@ -32,6 +33,11 @@ def _spelled(class_name: str) -> str:
 
 def operation(node: object) -> str:
     return _spelled(type(node).__name__)
+
+
+def shows_saved_tensors() -> bool:
+    """Says whether this torch lets a node's tensors be read safely. 2.4 does not, nor does it show shapes."""
+    return hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 
 def shape_of(node: Any) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from preflight.invariants.rank_states import RankState
 from preflight.invariants.record.calls import Calls, CallWatcher
 from preflight.invariants.record.checkpoints import CheckpointWatcher
 from preflight.invariants.record.forwards import ForwardWatcher, Passes
+from preflight.invariants.record.graph import shows_saved_tensors
 from preflight.invariants.record.guard import Guard, compiled_code_ran
 from preflight.invariants.record.hand_written import HandWrittenDetector
 from preflight.invariants.record.inventory import Inventory, gradients_of, parameters_of
@@ -134,6 +135,8 @@ class Recorder:
             yield f"Code compiled by torch.compile ran, so the layers' {missed}"
         if self._forwards.replayer.obstacle:
             yield f"--deep could not check where information flows: {self._forwards.replayer.obstacle}"
+        if not shows_saved_tensors():
+            yield f"torch {torch.__version__} is too old to show a loss's terms and labels: they were not checked"
         if self.guard.saw_cuda_graph:
             yield "A CUDA graph was captured: the passes and steps that it replays were not observed"
 

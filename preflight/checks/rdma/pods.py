@@ -23,7 +23,7 @@ def later_pods(cluster: Cluster) -> dict[int, RdmaHost]:
 
 def unread_ports(check: Check, run: Run) -> Iterator[Finding]:
     hosts = run.get(rdma_hosts) or {}
-    ranks_with = defaultdict(list)
+    ranks_with: dict[str, list[int]] = defaultdict(list)
     for rank, pod in (run.get(later_pods) or {}).items():
         first = hosts.get(run.members[rank].host)
         if unread := sorted(_open_ports(pod) - (_open_ports(first) if first else set())):

@@ -136,7 +136,7 @@ class Recorder:
         if self._forwards.replayer.obstacle:
             yield f"--deep could not check where information flows: {self._forwards.replayer.obstacle}"
         if not shows_saved_tensors():
-            yield f"torch {torch.__version__} is too old to show a loss's terms and labels: they were not checked"
+            yield f"torch {torch.__version__} is too old to show a loss's terms and labels to the checks"
         if self.guard.saw_cuda_graph:
             yield "A CUDA graph was captured: the passes and steps that it replays were not observed"
 

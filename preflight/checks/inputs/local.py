@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from preflight.checks.core import Cluster, Here, ProbeError
+from pydantic_core import to_json
+
+from preflight.checks.core import Cluster, Here
 from preflight.checks.core.cluster import ProbeRequest
 from preflight.checks.core.evidence import Evidence
 from preflight.checks.core.judging import judge_all
@@ -34,9 +36,10 @@ class _ThisProcess:
             remove_at_exit=_unavailable,
         )
 
-    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> Mapping[int, Any | ProbeError]:
+    def exchange(self, step: str, requests: Mapping[int, ProbeRequest]) -> Mapping[int, bytes]:
         return {
-            rank: PROBES[each.probe].answer(self._here, each.arguments) for rank, each in requests.items()
+            rank: to_json(PROBES[each.probe].answer(self._here, each.arguments))
+            for rank, each in requests.items()
         }
 
     def is_alive(self, rank: int) -> bool:

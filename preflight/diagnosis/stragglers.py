@@ -5,7 +5,7 @@ a healthy peer. The first step only has to be sensitive and the second only has 
 works at 2 ranks and raises no false alarm at 16,384. Higher rates are better.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Generic, TypeVar
@@ -13,6 +13,8 @@ from typing import Generic, TypeVar
 K = TypeVar("K", bound=Hashable)
 
 TURNS, MAX_TURNS = 5, 15
+# A peer that is slow for this many turns has not stalled: its first reading was lucky.
+_TURNS_OF_A_STALL = 3
 _OBVIOUS_LOSS = 0.7
 _ROBUST_SIGMAS = 4
 _SIGMAS_PER_MAD = 1.4826
@@ -80,14 +82,15 @@ def suspects(rates: Mapping[K, float], tolerance: float) -> list[K]:
     return sorted((key for key, rate in rates.items() if rate < healthy - gap), key=rates.__getitem__)
 
 
-def unresolved(rates: Mapping[K, float], trials: Iterable[PairedTrial[K]], tolerance: float) -> list[K]:
+def unresolved(rates: Mapping[K, float], trials: Sequence[PairedTrial[K]], tolerance: float) -> list[K]:
     """Returns the suspects among these peers that no trial confirms or clears at this tolerance.
 
     A saved report may be judged by a tighter tolerance than the one that chose whom to measure again.
     Noise or the deadline may also have left a trial undecided.
     """
     decided = {trial.suspect for trial in trials if trial.confirms(tolerance) or trial.clears(tolerance)}
-    return [key for key in suspects(rates, tolerance) if key not in decided]
+    trailing = (t.suspect for t in trials if t.suspect in rates and t.suspect_rates and t.loss >= tolerance)
+    return [key for key in dict.fromkeys([*suspects(rates, tolerance), *trailing]) if key not in decided]
 
 
 def second_look(
@@ -107,13 +110,26 @@ def second_look(
     trials = []
     for start in range(0, len(slow), at_once):
         batch = [PairedTrial(*pair) for pair in zip(slow[start : start + at_once], peers, strict=False)]
-        _take_turns(batch, tolerance, measure)
+        _take_turns(batch, rates, tolerance, measure)
         trials += batch
+        # If the healthy stalled in the first reading, the peer that looked healthy may be the slow one.
+        tried = {trial.suspect for trial in trials}
+        beaten = (t for t in batch if t.peer not in tried and _beats_its_peer(t, rates[t.peer], tolerance))
+        swapped = [PairedTrial(trial.peer, trial.suspect) for trial in beaten]
+        _take_turns(swapped, rates, tolerance, measure)
+        trials += swapped
     return trials
 
 
+def _beats_its_peer(trial: PairedTrial[K], peer_at_first: float, tolerance: float) -> bool:
+    return max([peer_at_first, *trial.peer_rates]) < (1 - tolerance) * max(trial.suspect_rates, default=0)
+
+
 def _take_turns(
-    trials: list[PairedTrial[K]], tolerance: float, measure: Callable[[Sequence[K]], Mapping[K, float]]
+    trials: list[PairedTrial[K]],
+    first_rates: Mapping[K, float],
+    tolerance: float,
+    measure: Callable[[Sequence[K]], Mapping[K, float]],
 ) -> None:
     for turn in range(MAX_TURNS):
         if not trials:
@@ -126,4 +142,16 @@ def _take_turns(
         for trial in trials:
             trial.suspect_rates.append(theirs[trial.suspect])
             trial.peer_rates.append(healthy[trial.peer])
-        trials = [trial for trial in trials if not trial.clears(tolerance) and not trial.is_over]
+        trials = [trial for trial in trials if _goes_on(trial, first_rates[trial.peer], tolerance)]
+
+
+def _goes_on(trial: PairedTrial[K], peer_at_first: float, tolerance: float) -> bool:
+    if trial.confirms(tolerance):
+        return False
+    if not trial.clears(tolerance):
+        return True
+    healthy = (1 - tolerance) * peer_at_first
+    if max(median(trial.peer_rates), *trial.suspect_rates) >= healthy:
+        return False
+    # The suspect may have kept up only because its peer stalled.
+    return len(trial.peer_rates) < _TURNS_OF_A_STALL or max(trial.peer_rates) >= healthy

@@ -64,6 +64,8 @@ class Simulation:
     # Of the 1,000 TCP segments that each rank sends in a collective.
     retransmitted: int = 0
     corrupt_ranks: tuple = ()
+    # Exchanges, by their number among those that time a matmul, in which no rank reaches over a quarter.
+    stalled_matmuls: tuple = ()
     # Collectives that give wrong values, hang or crawl, by their number in the run.
     wrong_sweeps: tuple = ()
     hung_sweeps: tuple = ()
@@ -81,7 +83,7 @@ class Simulation:
         self.rng = random.Random(self.seed)
         self.speed = [self.rng.gauss(1, self.spread) for _ in range(self.ranks)]
         self.seconds_as_ranks = 0.0
-        self.exchanges = self.sweeps = self.seconds_hung = 0
+        self.exchanges = self.sweeps = self.matmuls = self.seconds_hung = 0
         self._real_answers = {}
         # The groups of each exchange that set up communicators.
         self.set_ups = []
@@ -134,6 +136,7 @@ class Simulation:
     def replies(self, requests):
         """What each rank would put in the store."""
         groups, replies = {}, {}
+        self.matmuls += next(iter(requests.values())).probe == matmul_rate.name
         for rank, request in requests.items():
             if request.probe == sweep_collective.name:
                 groups.setdefault(request.group_rank.group, []).append(rank)
@@ -151,7 +154,8 @@ class Simulation:
     def _reply(self, rank, request):
         local = rank % self.per_host
         if request.probe == matmul_rate.name:
-            return encode(Reply(answer=self._noisy(MATMUL * self.speed[rank] * self.slow_ranks.get(rank, 1))))
+            share = min(self.slow_ranks.get(rank, 1), 0.25 if self.matmuls in self.stalled_matmuls else 1)
+            return encode(Reply(answer=self._noisy(MATMUL * self.speed[rank] * share)))
         if request.probe == seeded_computation.name:
             result = SeededResult(
                 "h100", [str(rank if rank in self.corrupt_ranks else "right")] * 2, exact=True

@@ -99,6 +99,15 @@ def test_a_confirmed_loss_of_half_is_a_fail(hosts, share, status):
     assert report.culprits.hosts == ("node0001",)
 
 
+@pytest.mark.parametrize("stalled", [1, 2, 3])
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_one_stall_of_the_healthy_hosts_does_not_hide_a_straggler(hosts, stalled):
+    cluster = Simulation(
+        hosts, 1, slow_ranks={1: 0.25}, stalled_matmuls=(stalled,), gpu_name="Unheard-of 9000"
+    )
+    assert problems(cluster.run()) == [("compute.straggler", "fail", "node0001")]
+
+
 def test_known_gpus_that_are_all_slow_fall_short_of_their_model():
     slow = {"slow_ranks": dict.fromkeys(range(8), 0.2), "slow_nvlinks": {0: 0.05}}
     known = Simulation(1, **slow).run()

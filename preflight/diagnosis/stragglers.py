@@ -38,8 +38,8 @@ class PairedTrial(Generic[K]):
         return 1 - median(self.suspect_rates) / median(self.peer_rates)
 
     @property
-    def is_over(self) -> bool:
-        """Whether enough turns were taken. Chance can slow a core briefly, so a small loss needs more."""
+    def has_enough_turns(self) -> bool:
+        """Whether it could confirm yet. Chance can slow a core briefly, so a small loss needs more."""
         turns = len(self.suspect_rates)
         return turns >= TURNS and (turns >= MAX_TURNS or self.loss >= _OBVIOUS_LOSS)
 
@@ -49,7 +49,7 @@ class PairedTrial(Generic[K]):
         The suspect's fastest run must be slower than 80% of the peer's runs, by half the tolerance. Between
         equals, that order alone arises in 1 of 42 short trials and 1 of 190,000 long ones.
         """
-        if not self.is_over or self.loss < tolerance:
+        if not self.has_enough_turns or self.loss < tolerance:
             return False
         spared = len(self.peer_rates) // TURNS
         return max(self.suspect_rates) < (1 - tolerance / 2) * sorted(self.peer_rates)[spared]
@@ -89,6 +89,7 @@ def unresolved(rates: Mapping[K, float], trials: Sequence[PairedTrial[K]], toler
     Noise or the deadline may also have left a trial undecided.
     """
     decided = {trial.suspect for trial in trials if trial.confirms(tolerance) or trial.clears(tolerance)}
+    # A peer that got a trial of its own was no suspect by its first reading.
     trailing = (t.suspect for t in trials if t.suspect in rates and t.suspect_rates and t.loss >= tolerance)
     return [key for key in dict.fromkeys([*suspects(rates, tolerance), *trailing]) if key not in decided]
 
@@ -112,7 +113,7 @@ def second_look(
         batch = [PairedTrial(*pair) for pair in zip(slow[start : start + at_once], peers, strict=False)]
         _take_turns(batch, rates, tolerance, measure)
         trials += batch
-        # If the healthy stalled in the first reading, the peer that looked healthy may be the slow one.
+        # If a stall made a healthy one the suspect, the peer that looked healthy may be the slow one.
         tried = {trial.suspect for trial in trials}
         beaten = (t for t in batch if t.peer not in tried and _beats_its_peer(t, rates[t.peer], tolerance))
         swapped = [PairedTrial(trial.peer, trial.suspect) for trial in beaten]
@@ -142,10 +143,10 @@ def _take_turns(
         for trial in trials:
             trial.suspect_rates.append(theirs[trial.suspect])
             trial.peer_rates.append(healthy[trial.peer])
-        trials = [trial for trial in trials if _goes_on(trial, first_rates[trial.peer], tolerance)]
+        trials = [t for t in trials if _needs_another_turn(t, first_rates[t.peer], tolerance)]
 
 
-def _goes_on(trial: PairedTrial[K], peer_at_first: float, tolerance: float) -> bool:
+def _needs_another_turn(trial: PairedTrial[K], peer_at_first: float, tolerance: float) -> bool:
     if trial.confirms(tolerance):
         return False
     if not trial.clears(tolerance):

@@ -23,7 +23,7 @@ from preflight.model.topic import TopicSettings
 from preflight.model.units import FLOPS, Flops, Seconds
 
 _MAX_BATCHES = 16
-# Among so few, one stall of the healthy can make all look alike.
+# Among so few, one stall of the healthy ranks can make all look alike.
 _FEW_PEERS = 3
 _CAUSES = ("gpu.throttling", "gpu.power_limit", "gpu.memory_in_use", "gpu.shared", "cpu.pinning")
 

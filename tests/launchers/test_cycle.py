@@ -78,13 +78,17 @@ class Jobs(Workspace):
 
     def finish(self, job):
         """Waits for the job's last attempt, and spares a requeued one Slurm's two minutes of delay."""
+        spared = {"0"}
 
         def ended():
             shown = self.show(job)
             assert shown["Priority"] != "0" or shown["JobState"] != "PENDING", "the job is held"
             # The delay is what gives the earlier attempt the time to add its exclusions.
-            if shown["JobState"] == "PENDING" and not self.slurm.has_processes(job):
-                self.slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+            is_delayed = shown["JobState"] == "PENDING" and shown["Restarts"] not in spared
+            if is_delayed and not self.slurm.has_processes(job):
+                # slurmd refuses a launch in the second of the requeue, with "Job credential revoked".
+                self.slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+                spared.add(shown["Restarts"])
             return shown["JobState"] in ("COMPLETED", "FAILED", "CANCELLED")
 
         self.slurm.wait_until(ended)

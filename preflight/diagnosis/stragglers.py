@@ -22,6 +22,7 @@ _SIGMAS_PER_MAD = 1.4826
 _MIN_READINGS_FOR_SPREAD = 32
 _HEALTHY_PER_SUSPECT = 8
 _MAX_BATCHES = 8
+_FEW_PEERS = 3
 
 
 @dataclass
@@ -80,6 +81,11 @@ def suspects(rates: Mapping[K, float], tolerance: float) -> list[K]:
         spread = 2 * _SIGMAS_PER_MAD * median(abs(value - healthy) for value in faster_half)
         gap = max(gap, min(_ROBUST_SIGMAS * spread, healthy / 2))
     return sorted((key for key, rate in rates.items() if rate < healthy - gap), key=rates.__getitem__)
+
+
+def may_hide_a_straggler(rates: Mapping[K, float], tolerance: float) -> bool:
+    """Whether these peers look alike, but are so few that one stall of the healthy ones could explain it."""
+    return 1 < len(rates) <= _FEW_PEERS and not suspects(rates, tolerance)
 
 
 def unresolved(rates: Mapping[K, float], trials: Sequence[PairedTrial[K]], tolerance: float) -> list[K]:

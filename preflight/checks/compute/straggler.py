@@ -14,7 +14,7 @@ from preflight.checks.compute.matmul import matmul_rate
 from preflight.checks.core import Check, Cluster, Run, Stage, survey
 from preflight.checks.gpu.profile import profile_of
 from preflight.diagnosis import expected
-from preflight.diagnosis.stragglers import PairedTrial, second_look, suspects, unresolved
+from preflight.diagnosis.stragglers import PairedTrial, may_hide_a_straggler, second_look, unresolved
 from preflight.model.finding import Finding, Measurement, Status
 from preflight.model.hostlist import name_hosts, name_ranks
 from preflight.model.levels import Breach, LossLevels, below
@@ -23,8 +23,6 @@ from preflight.model.topic import TopicSettings
 from preflight.model.units import FLOPS, Flops, Seconds
 
 _MAX_BATCHES = 16
-# Among so few, one stall of the healthy ranks can make all look alike.
-_FEW_PEERS = 3
 _CAUSES = ("gpu.throttling", "gpu.power_limit", "gpu.memory_in_use", "gpu.shared", "cpu.pinning")
 
 
@@ -49,7 +47,7 @@ def matmul_rates(cluster: Cluster) -> MatmulRates:
 
     rates = measure(working_ranks(cluster))
     for peers in _by_model(cluster, rates):
-        if 1 < len(peers) <= _FEW_PEERS and not suspects(peers, check.settings.tolerance):
+        if may_hide_a_straggler(peers, check.settings.tolerance):
             rates |= measure(list(peers))
     below_floor = list(check.breaches(cluster, rates))
     rates |= {rank: max(rate, rates[rank]) for rank, rate in measure(below_floor).items()}

@@ -19,7 +19,7 @@ from preflight.checks.gpu.inventory import inventory
 from preflight.checks.gpu.profile import profile_of
 from preflight.diagnosis import expected
 from preflight.diagnosis.expected import Expected, GpuFigures
-from preflight.diagnosis.stragglers import PairedTrial, second_look, unresolved
+from preflight.diagnosis.stragglers import PairedTrial, may_hide_a_straggler, second_look, unresolved
 from preflight.model.finding import Finding, Measurement, Status
 from preflight.model.levels import BandwidthFloors, LossLevels, below
 from preflight.model.text import count
@@ -70,10 +70,13 @@ def _measure(cluster: Cluster, check: "CopyCheck", call_at: Callable[[str | None
         """Lets a host's GPUs take turns, so that no verdict rests on a guess about what they share."""
         return in_batches(ranks, ((rank, [cluster.members[rank].host]) for rank in ranks))
 
-    working = working_ranks(cluster)
+    working, tolerance = working_ranks(cluster), check.settings.tolerance
     in_batches(working, _links_of(cluster, working))
+    for peers in check.peer_groups(cluster, best):
+        if may_hide_a_straggler(peers, tolerance):
+            measure(list(peers))
     measure(list(check.shortfalls(cluster, best)))
-    screened, tolerance = dict(best), check.settings.tolerance
+    screened = dict(best)
     trials = [
         trial
         for peers in check.peer_groups(cluster, screened)

@@ -159,7 +159,7 @@ def test_gpus_that_slow_each_other_unexpectedly_are_judged_alone(eight_gpus):
     assert {measured.value for measured in site.measurements} == {50e9}
 
 
-@pytest.mark.parametrize(
+for_each_rate = pytest.mark.parametrize(
     ("id", "probe", "healthy"),
     [
         ("gpu.host_copy", "copy_from_host", 50e9),
@@ -167,6 +167,22 @@ def test_gpus_that_slow_each_other_unexpectedly_are_judged_alone(eight_gpus):
         ("compute.straggler", "matmul_rate", 700e12),
     ],
 )
+
+
+@for_each_rate
+@pytest.mark.parametrize("hosts", [2, 3])
+def test_one_stall_of_the_healthy_gpus_does_not_hide_a_slow_one(
+    tmp_path, monkeypatch, hosts, id, probe, healthy
+):
+    site = Site(tmp_path, monkeypatch, hosts=hosts, gpus=1, cuda=True)
+    site.gpu_name = "Unheard-of 9000"
+    site.answers[probe] = lambda here, **_: (
+        healthy / 4 if here.rank == 1 or len(site.ranks_in_steps(probe)) == 1 else healthy
+    )
+    assert blame(site.run(id).problem) == (id, "fail", ("node1",), True)
+
+
+@for_each_rate
 def test_a_tighter_tolerance_leaves_a_gpu_that_was_measured_once_unverified(site, id, probe, healthy):
     site.answers[probe] = lambda here, **_: healthy * (0.85 if here.rank == 3 else 1)
     assert site.run(id).status(id) == "pass"
